@@ -1,0 +1,1 @@
+"""See what your GPU is doing in a notebook, and train through out-of-memory errors."""
