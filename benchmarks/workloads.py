@@ -1,0 +1,77 @@
+"""The models that the benchmarks train, each with one batch of random data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+    loss: Callable[[nn.Module, Tensor, Tensor], Tensor]  # a stock mean loss
+    other_loss: Callable[[nn.Module, Tensor, Tensor], Tensor]  # a mean that no library knows
+
+
+def _stock(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+
+def _focal(logits: Tensor, y: Tensor) -> Tensor:
+    picked = logits.log_softmax(-1).gather(-1, y.unsqueeze(-1))
+    return -((1 - picked.exp()) ** 2 * picked).mean()
+
+
+def transformer(device: str = "cpu", batch: int = 32) -> Workload:
+    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
+    body = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    model = nn.Sequential(nn.Embedding(256, 128), body, nn.Linear(128, 256)).to(device)
+    x, y = torch.randint(256, (2, batch, 64), device=device)
+    return Workload(model, x, y, _stock, lambda m, x, y: _focal(m(x), y))
+
+
+def conv_net(device: str = "cpu", batch: int = 64) -> Workload:
+    def stage(inputs: int) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(inputs, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.ReLU())
+
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+    model = nn.Sequential(stage(3), *(stage(32) for _ in range(5)), *head).to(device)
+    x, y = torch.randn(batch, 3, 32, 32, device=device), torch.randint(10, (batch,), device=device)
+    return Workload(model, x, y, _stock, lambda m, x, y: _focal(m(x), y))
+
+
+def hugging_face(device: str = "cpu", batch: int = 32) -> Workload:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        vocab_size=256, n_positions=64, n_embd=128, n_layer=4, n_head=4,
+        resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, bos_token_id=0, eos_token_id=0,
+    )  # fmt: skip
+    x = torch.randint(256, (batch, 64), device=device)
+    return Workload(
+        GPT2LMHeadModel(config).to(device),
+        x,
+        x.clone(),
+        lambda m, x, y: m(input_ids=x, labels=y).loss,
+        lambda m, x, y: _focal(m(input_ids=x).logits, y),
+    )
+
+
+def tiny_mlp(device: str = "cpu", batch: int = 32) -> Workload:
+    layers = nn.Linear(4, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 1)
+    return Workload(
+        nn.Sequential(*layers).to(device),
+        torch.randn(batch, 4, device=device),
+        torch.randn(batch, 1, device=device),
+        lambda m, x, y: F.mse_loss(m(x), y),
+        lambda m, x, y: (m(x) - y).cosh().log().mean(),
+    )
+
+
+WORKLOADS = {build.__name__: build for build in (transformer, conv_net, hugging_face, tiny_mlp)}
