@@ -1,0 +1,74 @@
+"""Drops the references that IPython keeps behind the user's back."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+_LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
+_RECENT_OUTPUTS = ("_", "__", "___")
+_NUMBERED_OUTPUT = re.compile(r"_\d+")
+
+
+def drop_traceback(shell: InteractiveShell, error: BaseException | None = None) -> None:
+    """Frees the locals of the last traceback, and of `error`. `%debug` has nothing to show then.
+
+    Safe in a `post_run_cell` callback: the cell still counts as failed. What sat in a reference
+    cycle goes at the next `gc.collect()`.
+    """
+    held = [error, getattr(shell.InteractiveTB, "tb", None)]
+    held += [vars(sys).pop(name, None) for name in _LAST_ERROR]
+    result = shell.last_execution_result
+    if result is not None and not result.success:
+        held += [result.error_before_exec, result.error_in_exec]
+        shell.last_execution_result = None
+    shell.InteractiveTB.tb = None
+
+    for item in held:
+        if isinstance(item, TracebackType):
+            _clear(item)
+    for link in _chain(held):
+        _clear(link.__traceback__)
+        link.__traceback__ = None
+
+
+def drop_outputs(shell: InteractiveShell) -> None:
+    """Empties `Out`, `_`, `__`, `___` and `_N`, except names that the user assigned."""
+    hook, hidden = shell.displayhook, shell.user_ns_hidden
+    for name in [n for n in hidden if n in _RECENT_OUTPUTS or _NUMBERED_OUTPUT.fullmatch(n)]:
+        cached = hidden.pop(name)
+        if name in shell.user_ns and shell.user_ns[name] is cached:
+            del shell.user_ns[name]
+    for name in _RECENT_OUTPUTS:
+        setattr(hook, name, "")
+        if name not in shell.user_ns:
+            shell.push({name: ""}, interactive=False)
+    shell.user_ns.get("_oh", {}).clear()
+    if shell.last_execution_result is not None:
+        shell.last_execution_result.result = None
+
+
+def _chain(roots: Iterable[object]) -> Iterator[BaseException]:
+    pending, seen = list(roots), set()
+    while pending:
+        error = pending.pop()
+        if isinstance(error, BaseException) and id(error) not in seen:
+            seen.add(id(error))
+            pending += [error.__cause__, error.__context__]
+            if isinstance(group := getattr(error, "exceptions", None), tuple):
+                pending += group
+            yield error
+
+
+def _clear(entry: TracebackType | None) -> None:
+    # Dropping the traceback is not enough: formatters and debuggers cache its frames.
+    traceback.clear_frames(entry)
+    for frame, _ in traceback.walk_tb(entry):
+        frame.f_locals  # noqa: B018  Before 3.13 this read refreshes the frame's own snapshot.
