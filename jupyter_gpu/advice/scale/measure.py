@@ -1,0 +1,132 @@
+"""The whole measurement behind `%gpu scale`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from ..variables import bytes_by_device
+from .expression import ScaleError, Step, one_line, parse_step
+from .memory import MemoryModel, measure_memory
+from .optimizers import find_optimizer
+from .sandbox import WeightGuard, random_state_kept
+from .speed import break_even, measure_speed
+
+_CPU = torch.device("cpu")
+_HOST_SHARE = 0.5  # of the available RAM; a host that runs out kills the kernel
+
+
+@dataclass(frozen=True)
+class Scaling:
+    expression: str
+    train: bool
+    batch: int
+    sizes: tuple[int, ...]
+    memory: MemoryModel
+    resident: dict[str, int]  # by device: the part of the fixed memory that is allocated already
+    cpu: dict[int, float]  # samples per second by batch size
+    gpu: dict[int, float]
+    gpu_name: str | None
+    notes: tuple[str, ...]
+
+    @property
+    def break_even(self) -> int | None:
+        return break_even(self.cpu, self.gpu)
+
+
+def measure(
+    expression: str,
+    namespace: dict[str, Any],
+    train: bool = True,
+    progress: Callable[[str], None] = lambda _: None,
+    timed: bool = True,
+) -> Scaling:
+    """Raises ScaleError, with one line for the user, when the expression cannot be measured."""
+    started = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with random_state_kept(started):  # the operands may draw too: model(next(iter(loader)))
+        step = parse_step(expression, namespace)
+    weights: list[torch.Tensor] = [w for module in step.modules for w in module.parameters()]
+    homes = {weight.device for weight in weights}
+    if len(homes) > 1 or any(home.type == "meta" for home in homes):
+        places = " and ".join(sorted(map(str, homes)))
+        raise ScaleError(f"the model's weights are on {places}: they must be on one real device")
+    home = homes.pop()
+    gpu = home if home.type == "cuda" else _default_gpu()
+    optimizer = find_optimizer(list(namespace.values()), weights) if train else None
+    state = list(optimizer.state.values()) if optimizer else []
+    sizes = _sizes(step.batch)
+    notes: list[str] = []
+    rates: dict[torch.device | None, dict[int, float]] = {}
+
+    guard = WeightGuard(step.modules)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(random_state_kept([gpu.index] if gpu else []))
+        cleanup.callback(guard.restore)
+        with _explained(expression):
+            memory = measure_memory(step, home, train, optimizer, guard, progress, gpu is not None)
+            if memory is None and home != _CPU and _host_holds(step):
+                memory = measure_memory(step, _CPU, train, optimizer, guard, progress, True)
+        if memory is None:
+            raise ScaleError(
+                f"two samples do not fit on {home}: try `%gpu free`, or smaller inputs"
+            )
+
+        for device in (_CPU, gpu) if timed else ():
+            if device is None:
+                continue
+            room = _HOST_SHARE * psutil.virtual_memory().available
+            allowed = [size for size in sizes if device != _CPU or memory.peak(size) < room]
+            try:
+                if allowed:
+                    rates[device] = measure_speed(step, device, train, allowed, progress)
+                if not rates.get(device):
+                    notes.append(f"Not timed on {device}: the smallest batch does not fit.")
+            except Exception as error:  # such as a kernel that exists for one device only
+                notes.append(f"Not timed on {device}: {one_line(error)}")
+
+    return Scaling(
+        expression=expression,
+        train=train,
+        batch=step.batch,
+        sizes=sizes,
+        memory=memory,
+        resident=dict(bytes_by_device([weights, state])),
+        cpu=rates.get(_CPU, {}),
+        gpu=rates.get(gpu, {}),
+        gpu_name=torch.cuda.get_device_name(gpu) if gpu else None,
+        notes=tuple(notes),
+    )
+
+
+def _default_gpu() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def _host_holds(step: Step) -> bool:
+    return (
+        2 * bytes_by_device(step.modules).total() < _HOST_SHARE * psutil.virtual_memory().available
+    )
+
+
+def _sizes(batch: int) -> tuple[int, ...]:
+    """Powers of two, to 256 or four times the user's batch, and the user's own."""
+    top = max(256, 4 * batch)
+    return tuple(sorted({batch, *(2**power for power in range(top.bit_length()))}))
+
+
+@contextlib.contextmanager
+def _explained(expression: str) -> Iterator[None]:
+    try:
+        yield
+    except ScaleError:
+        raise
+    except Exception as error:
+        raise ScaleError(
+            f"{expression!r} failed on a small batch, cut along the first dimension: "
+            + one_line(error)
+        ) from None

@@ -1,0 +1,73 @@
+"""The memory that an optimizer needs, found by a step on tensors that have shapes but no data."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..variables import bytes_by_device
+from .tracing import Tracer
+
+
+@dataclass(frozen=True)
+class OptimizerMemory:
+    name: str
+    assumed: bool  # the user has no optimizer for this model, or none that can be measured
+    state: int
+    scratch: int  # alive only during step()
+
+
+def find_optimizer(candidates: Iterable[Any], weights: list[Tensor]) -> Optimizer | None:
+    """The last one that updates any of `weights`."""
+    ours, found = {id(weight) for weight in weights}, None
+    for candidate in candidates:
+        if issubclass(type(candidate), Optimizer):
+            optimizer = getattr(candidate, "optimizer", candidate)  # accelerate wraps it
+            if any(id(p) in ours for group in optimizer.param_groups for p in group["params"]):
+                found = optimizer
+    return found
+
+
+def optimizer_memory(
+    optimizer: Optimizer | None, weights: list[Tensor], on_gpu: bool
+) -> OptimizerMemory:
+    if optimizer is not None:
+        name = type(optimizer).__name__
+        try:
+            return OptimizerMemory(name, False, *_dry_step(optimizer, on_gpu))
+        except Exception:  # it needs a closure, real values, or kernels of its own
+            if held := bytes_by_device(list(optimizer.state.values())).total():
+                return OptimizerMemory(name, False, held, 0)
+    adam = torch.optim.Adam([torch.empty_like(w, device="meta") for w in weights], lr=1e-3)
+    for twin, weight in zip(adam.param_groups[0]["params"], weights, strict=True):
+        twin.requires_grad = weight.requires_grad
+    return OptimizerMemory("Adam", True, *_dry_step(adam, on_gpu))
+
+
+def _dry_step(optimizer: Optimizer, on_gpu: bool) -> tuple[int, int]:
+    groups, fused = [], False
+    for original in optimizer.param_groups:
+        group = dict(original)
+        group.pop("param_names", None)
+        trained = (weight for weight in original["params"] if weight.requires_grad)
+        group["params"] = [torch.empty_like(weight, device="meta") for weight in trained]
+        for weight in group["params"]:
+            weight.grad = torch.empty_like(weight)
+        fused = fused or bool(group.get("fused"))
+        group.update({flag: False for flag in ("fused", "capturable") if flag in group})
+        if on_gpu and group.get("foreach", False) is None:
+            group["foreach"] = True  # torch's default on CUDA, which updates all weights at once
+        groups.append(group)
+
+    twin = object.__new__(type(optimizer))
+    Optimizer.__init__(twin, groups, dict(optimizer.defaults))
+    twin.state = defaultdict(dict)
+    with Tracer() as tracer:
+        twin.step()
+    return tracer.live, 0 if fused else max(tracer.timeline, default=0) - tracer.live

@@ -1,0 +1,149 @@
+"""Which variables hold tensor memory."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import types
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MAX_OBJECTS = 500_000  # for each variable, so that a huge object graph cannot stall the answer
+_OPAQUE = (type, types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
+
+_Block = tuple[str, int]  # a storage's device and address
+
+
+@dataclass(frozen=True)
+class Holder:
+    """One variable's memory on one device."""
+
+    name: str
+    kind: str
+    device: str
+    size: int  # bytes that no holder before it accounts for
+    shared: int  # further bytes, counted under the names in `shared_with`
+    shared_with: tuple[str, ...]
+
+
+def find_holders(namespace: Mapping[str, object], skip: Iterable[object] = ()) -> list[Holder]:
+    """Largest first, accelerators before the host. Objects in `skip` are not looked into."""
+    if "torch" not in sys.modules:
+        return []
+    closed = {id(item) for item in (namespace, *skip)}
+    owners: dict[_Block, str] = {}
+    holders = []
+    found = {name: _blocks(value, closed) for name, value in list(namespace.items())}
+
+    # Weights belong to the model, not to its optimizer or to a variable for one of its layers.
+    def precedence(name: str) -> tuple[int, bool, int]:
+        return _rank(namespace[name]), name.startswith("_"), -sum(found[name].values())
+
+    for name in sorted(filter(found.__getitem__, found), key=precedence):
+        for device in sorted({device for device, _ in found[name]}):
+            sizes: Counter[str] = Counter()
+            for block, size in found[name].items():
+                if block[0] == device:
+                    sizes[owners.setdefault(block, name)] += size
+            own = sizes.pop(name, 0)
+            kind = _describe(namespace[name])
+            holders.append(Holder(name, kind, device, own, sizes.total(), tuple(sizes)))
+    return sorted(holders, key=lambda held: (held.device == "cpu", -held.size, -held.shared))
+
+
+def bytes_by_device(roots: object) -> Counter[str]:
+    """The tensor memory that can be reached from `roots`, each storage counted once."""
+    sizes: Counter[str] = Counter()
+    if "torch" in sys.modules:
+        for (device, _), size in _blocks(roots, set()).items():
+            sizes[device] += size
+    return sizes
+
+
+def live_bytes_by_device() -> Counter[str]:
+    """The memory of every tensor that Python knows, whoever holds it."""
+    if "torch" not in sys.modules:
+        return Counter()
+    tensor = sys.modules["torch"].Tensor
+    return bytes_by_device([item for item in gc.get_objects() if issubclass(type(item), tensor)])
+
+
+def _rank(value: object) -> int:
+    torch = sys.modules["torch"]
+    kinds = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor, object)
+    return next(rank for rank, kind in enumerate(kinds) if issubclass(type(value), kind))
+
+
+def _describe(value: Any) -> str:
+    if issubclass(type(value), sys.modules["torch"].Tensor) and not value.is_nested:
+        shape = "×".join(map(str, value.shape)) or "scalar"
+        graph = ", with its graph" if value.grad_fn is not None else ""
+        return f"{str(value.dtype).removeprefix('torch.')} {shape}{graph}"
+    if type(value) in (list, tuple, dict, set):
+        return f"{type(value).__name__} of {len(value):,}"
+    return type(value).__name__
+
+
+def _blocks(root: object, closed: set[int]) -> dict[_Block, int]:
+    """Follows the collector's references, so no property or `__iter__` of the user's runs."""
+    tensor = sys.modules["torch"].Tensor
+    blocks: dict[_Block, int] = {}
+    seen: dict[int, object] = {}  # holds each object, or the id of a temporary would be reused
+    pending: list[Any] = [root]
+    while pending and len(seen) < _MAX_OBJECTS:
+        item = pending.pop()
+        if id(item) in seen or id(item) in closed or issubclass(type(item), _OPAQUE):
+            continue
+        seen[id(item)] = item
+        if issubclass(type(item), tensor):
+            pending += _inspect(item, blocks, seen)
+        elif type(item) is types.FunctionType:
+            pending += [item.__closure__, item.__defaults__]  # its globals are not its own
+        else:
+            pending += filter(gc.is_tracked, gc.get_referents(item))
+    return blocks
+
+
+def _inspect(tensor: Tensor, blocks: dict[_Block, int], seen: dict[int, object]) -> list[object]:
+    """Notes the tensor's own storage, and returns what else it keeps alive."""
+    torch = sys.modules["torch"]
+    kept: list[object] = list(vars(tensor).values())  # a wrapper subclass has its data here
+    try:
+        if tensor.is_leaf or tensor.retains_grad:
+            kept.append(tensor.grad)
+        kept += _saved_for_backward(tensor.grad_fn, seen)
+        if tensor.is_sparse:
+            kept += [tensor._indices(), tensor._values()]
+        elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            kept += [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+        elif (storage := tensor.untyped_storage()).device.type != "meta" and storage.data_ptr():
+            block = str(storage.device), storage.data_ptr()
+            blocks[block] = max(storage.nbytes(), blocks.get(block, 0))
+    except (RuntimeError, ValueError):
+        pass  # lazy parameters and some subclasses have no storage
+    return kept
+
+
+def _saved_for_backward(root: Any, seen: dict[int, object]) -> Iterator[object]:
+    """What a graph keeps until its backward runs: the cost of `losses.append(loss)`."""
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node is None or id(node) in seen:
+            continue
+        seen[id(node)] = node
+        pending += [parent for parent, _ in node.next_functions]
+        for name in dir(type(node)):
+            # `_saved_*` would run unpack hooks, and so recompute a checkpointed block.
+            if name.startswith("_raw_saved_"):
+                try:
+                    saved = getattr(node, name)
+                except RuntimeError:
+                    continue  # backward has freed it
+                for entry in saved if isinstance(saved, tuple) else (saved,):
+                    yield getattr(entry, "data", None)  # older releases do not show it
