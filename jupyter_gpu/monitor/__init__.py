@@ -1,0 +1,1 @@
+"""Readings of the GPUs and the host. Nothing here knows of IPython or imports torch."""

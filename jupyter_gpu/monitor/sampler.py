@@ -1,0 +1,113 @@
+"""One background thread that takes every sample."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from jupyter_gpu.monitor import clock
+from jupyter_gpu.monitor.history import History
+from jupyter_gpu.monitor.readings import Sample
+
+_log = logging.getLogger(__name__)
+
+Subscriber = Callable[[Sample], object]
+
+
+class Sampler:
+    """Samples while anyone subscribes, and sleeps otherwise. The thread starts on first use.
+
+    The driver is only ever called on that thread, so one that hangs cannot hang a cell.
+    """
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.latest: Sample | None = None
+        self._changed = threading.Condition()
+        self._subscribers: dict[object, tuple[Subscriber, float]] = {}
+        self._thread: threading.Thread | None = None
+        self._asked = self._answered = 0
+        self._closed = self._stuck = False
+
+    def subscribe(self, callback: Subscriber, period: float = 1.0) -> Callable[[], None]:
+        """Calls back on the sampler's thread with every sample, at least every `period` seconds.
+
+        Returns the function that ends it. One more call may be under way by then.
+        """
+        key = object()
+        with self._changed:
+            self._subscribers[key] = callback, period
+            self._wake()
+
+        def unsubscribe() -> None:
+            with self._changed:
+                self._subscribers.pop(key, None)
+
+        return unsubscribe
+
+    def sample(self, timeout: float = 15) -> Sample | None:
+        """A sample taken after this call, or `None` if the driver does not answer in time."""
+        with self._changed:
+            if self._stuck or self._closed:  # having waited in vain once is enough
+                return None
+            ticket = self._asked = self._asked + 1
+            self._wake()
+            self._stuck = not self._changed.wait_for(lambda: self._answered >= ticket, timeout)
+            return None if self._stuck else self.latest
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._subscribers.clear()
+            self._changed.notify_all()
+        if self._thread:
+            self._thread.join(timeout=5)
+
+    def _wake(self) -> None:
+        if not self._closed and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._run, name="jupyter_gpu", daemon=True)
+            self._thread.start()
+        self._changed.notify_all()
+
+    def _run(self) -> None:
+        # Imported here so that loading the extension does not wait for them.
+        from jupyter_gpu.monitor.host import HostMeter
+        from jupyter_gpu.monitor.snapshot import read_gpus
+
+        host, last = HostMeter(), -float("inf")
+        while (ticket := self._wait(last)) is not None:
+            last, sample = time.monotonic(), None
+            try:
+                gpus = read_gpus()
+                sample = Sample(clock.now(), gpus, host.read())
+                self.history.add(sample)
+            except Exception:
+                _log.debug("A sample failed", exc_info=True)
+            with self._changed:
+                self.latest, self._answered, self._stuck = sample, ticket, False
+                subscribers = [callback for callback, _ in self._subscribers.values()]
+                self._changed.notify_all()
+            if sample:
+                _tell(subscribers, sample)
+            del subscribers  # they may refer to a finished cell
+
+    def _wait(self, last: float) -> int | None:
+        """Until a sample is due. Gives the request that it will answer, or `None` once closed."""
+        with self._changed:
+            while not self._closed:
+                period = min((period for _, period in self._subscribers.values()), default=None)
+                left = None if period is None else last + period - time.monotonic()
+                if self._asked > self._answered or (left is not None and left <= 0):
+                    return self._asked
+                self._changed.wait(left)
+        return None
+
+
+def _tell(subscribers: list[Subscriber], sample: Sample) -> None:
+    for callback in subscribers:
+        try:
+            callback(sample)
+        except Exception:
+            _log.debug("A subscriber failed", exc_info=True)

@@ -1,0 +1,79 @@
+"""Fixtures for every test. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import fake_nvml
+from tests.support.kernel import Kernel
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True)
+    return listed.returncode == 0 and "GPU 0" in listed.stdout
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("the stand-in for NVML is a Linux library")
+    return fake_nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def nvml(nvml_library, tmp_path):
+    """The stand-in, as a T4 until told otherwise, for processes that are given `nvml.env`."""
+    fake = fake_nvml.FakeNvml(nvml_library, tmp_path)
+    yield fake
+    fake.hang(False)
+
+
+@pytest.fixture
+def local_nvml(nvml, monkeypatch):
+    """The stand-in behind this process's own `pynvml`. Load a machine before the first reading."""
+    import pynvml
+
+    from jupyter_gpu.monitor import nvml as module
+
+    monkeypatch.setenv("FAKE_NVML_STATE", nvml.env["FAKE_NVML_STATE"])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(nvml.library)))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(module, "_library", module._Library())
+    return nvml
+
+
+@pytest.fixture
+def start_kernel(tmp_path_factory):
+    """`start_kernel(nvml.env)` gives a real kernel with the extension loaded."""
+    kernels = []
+
+    def start(env=None, *, load=True):
+        kernels.append(Kernel(tmp_path_factory.mktemp("kernel"), env or {}))
+        if load:
+            kernels[-1].run("%load_ext jupyter_gpu")
+        return kernels[-1]
+
+    yield start
+    for kernel in kernels:
+        kernel.close()
+
+
+@pytest.fixture
+def kernel(start_kernel, nvml):
+    """A real kernel on the stand-in, with the extension loaded."""
+    return start_kernel(nvml.env)
