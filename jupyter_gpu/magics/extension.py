@@ -1,0 +1,76 @@
+"""What the features share in one shell, and the tables that they add themselves to."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from jupyter_gpu.magics.options import Parser
+from jupyter_gpu.magics.settings import JupyterGPU
+from jupyter_gpu.magics.wrapping import CellMagics
+from jupyter_gpu.monitor.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand of `%gpu`."""
+
+    run: Callable[[str], object]  # gets the rest of the line
+    usage: str  # such as "watch [--stop]"
+    help: str
+    completions: Sequence[str] = ()
+    expand: bool = True  # False where the line is Python, whose braces are its own
+
+
+@dataclass
+class CellRun:
+    """A cell that is running under `%%gpu` or `%%fitbatch`."""
+
+    options: Namespace  # those of all the magics on the cell
+    started: float
+    uuids: tuple[str, ...]  # of the cards in its view
+    closing_lines: list[str] = field(default_factory=list)  # shown below the summary
+
+
+@dataclass(frozen=True)
+class Companion:
+    """Something that runs beside every cell under `%%gpu` or `%%fitbatch`, once if both are there.
+
+    Its manager is entered after the view has opened, and left before the view closes. A "pause"
+    mark in the sampler's history shows in the view until a "resume" mark follows.
+    """
+
+    run: Callable[[CellRun], AbstractContextManager[Any, Any]]
+    add_options: Callable[[Parser], object] = lambda parser: None  # defaults must be None
+
+
+class Extension:
+    """Whatever a feature changes, it puts the undoing on `cleanup`."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.shell = shell
+        self.cleanup = ExitStack()
+        self.settings = JupyterGPU(parent=shell)
+        configurables: list[Any] = shell.configurables
+        configurables.append(self.settings)
+        self.cleanup.callback(configurables.remove, self.settings)
+        self.sampler = Sampler()
+        self.cleanup.callback(self.sampler.close)
+        self.cell_magics = CellMagics(shell, self.cleanup)
+        self.commands: dict[str, Command] = {}
+        self.companions: list[Companion] = []
+        self.running: CellRun | None = None
+
+    def add_line_magic(self, name: str, function: Callable[[str], object]) -> None:
+        self.shell.register_magic_function(function, "line", name)
+        self.cleanup.callback(self.shell.magics_manager.magics["line"].pop, name, None)
+
+    def on(self, event: str, callback: Callable[..., None]) -> None:
+        """Listens to one of IPython's events until the extension is unloaded."""
+        self.shell.events.register(event, callback)
+        self.cleanup.callback(self.shell.events.unregister, event, callback)

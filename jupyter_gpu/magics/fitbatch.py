@@ -1,0 +1,101 @@
+"""`%%fitbatch` and `%fitbatch`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from jupyter_gpu.magics.cell import Monitored, cell_parser
+from jupyter_gpu.magics.extension import Extension
+from jupyter_gpu.magics.options import Parser, checked, count
+from jupyter_gpu.units import parse_amount
+
+_MANUAL = """Trains through out-of-memory errors, in micro-batches with the whole batch's gradient.
+
+The cell needs no changes. Afterwards, %fitbatch tells what was done.
+
+"""
+
+
+def install(extension: Extension) -> None:
+    last: Any = None
+
+    def make(line: str, shared: dict[str, Any]) -> _Fitted:
+        nonlocal last
+        options = _parser(extension).parse(line)
+        last = _engine(extension, options)
+        return _Fitted(last, Monitored(extension, options, shared))
+
+    def report(line: str) -> None:
+        """Tells what the last %%fitbatch cell did."""
+        Parser("%fitbatch").parse(line)
+        print(last.report if last else "No %%fitbatch cell has run yet.")
+
+    extension.cell_magics.add("fitbatch", make, _MANUAL + _parser(extension).manual())
+    extension.add_line_magic("fitbatch", report)
+
+
+def _parser(extension: Extension) -> Parser:
+    parser = cell_parser(extension, "%%fitbatch")
+    add = parser.add_argument
+    add("--micro-batch", type=count, metavar="N", help="start split, at this size")
+    add("--max-memory", type=checked(_amount), metavar="AMOUNT", help="a budget: 6GB or 80%%")
+    add("--exact", action="store_true", help="refuse rather than change the result")
+    add("--batch-size", type=count, metavar="N", help="rerun the cell with smaller batch sizes")
+    return parser
+
+
+def _amount(text: str) -> str:
+    parse_amount(text)
+    return text
+
+
+def _engine(extension: Extension, options: Namespace) -> Any:
+    from jupyter_gpu.fitting import fitbatch  # imports torch
+
+    try:
+        return fitbatch(
+            micro_batch=options.micro_batch,
+            max_memory=options.max_memory,
+            exact=options.exact,
+            batch_size=options.batch_size,
+            namespace=extension.shell.user_ns,
+            on_oom=lambda: extension.sampler.history.mark("oom"),
+        )
+    except ValueError as error:
+        raise UsageError(f"%%fitbatch: {error}") from None
+
+
+class _Fitted:
+    """The engine inside the view, which stays open while the engine has the cell run again."""
+
+    def __init__(self, engine: Any, monitored: Monitored) -> None:
+        self._engine = engine
+        self._monitored = monitored
+        self._again = False
+
+    def __enter__(self) -> None:
+        with ExitStack() as on_failure:
+            if not self._again:
+                self._monitored.__enter__()
+            on_failure.push(self._monitored)
+            self._engine.__enter__()
+            on_failure.pop_all()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        self._again = False
+        try:
+            self._again = bool(self._engine.__exit__(kind, error, traceback)) and kind is not None
+        finally:
+            if not self._again:
+                self._monitored.__exit__(kind, error, traceback)
+        return self._again

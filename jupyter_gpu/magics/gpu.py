@@ -1,0 +1,77 @@
+"""`%gpu`: the table, and the way to its subcommands."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from typing import Any
+
+from IPython.core.error import TryNext, UsageError
+from IPython.core.magic import no_var_expand
+
+from jupyter_gpu.magics.cell import cell_parser
+from jupyter_gpu.magics.extension import Extension
+from jupyter_gpu.magics.options import Parser
+from jupyter_gpu.magics.wrapping import expand
+
+_MANUAL = """Shows what the GPUs are doing.
+
+%gpu [--json]
+    Each GPU's memory, utilization, temperature and power, as a table or as JSON.
+{commands}
+
+%%gpu runs a cell under a live view: see %%gpu?. For defaults, see %config JupyterGPU.
+"""
+
+
+def install(extension: Extension) -> None:
+    def gpu(line: str) -> object:
+        name, rest = [*line.split(maxsplit=1), "", ""][:2]
+        if not name or name.startswith(("-", "#")):
+            return _show(extension, expand(extension.shell, line))
+        command = extension.commands.get(name.lower())
+        if command is None:
+            known = ", ".join(sorted(extension.commands))
+            raise UsageError(f"%gpu: {name!r} is not a subcommand: use {known} or --json")
+        return command.run(expand(extension.shell, rest) if command.expand else rest)
+
+    gpu.__doc__ = _MANUAL.format(
+        commands="\n".join(
+            f"%gpu {command.usage}\n{textwrap.indent(textwrap.fill(command.help, 92), '    ')}"
+            for command in extension.commands.values()
+        )
+    )
+    extension.add_line_magic("gpu", no_var_expand(gpu))
+    _install_completion(extension)
+
+
+def _show(extension: Extension, line: str) -> object:
+    parser = Parser("%gpu")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse(line)
+    sample = extension.sampler.sample()
+    if sample is None:
+        raise UsageError("%gpu: the NVIDIA driver is not answering. Check it with nvidia-smi.")
+    if options.json:
+        print(json.dumps([gpu.as_json() for gpu in sample.gpus], indent=2))
+    return None
+
+
+def _install_completion(extension: Extension) -> None:
+    def complete(_shell: object, event: Any) -> list[str]:
+        words = event.text_until_cursor.removesuffix(event.symbol).split()
+        if not words:
+            raise TryNext
+        if words[0] == "%%gpu":
+            return cell_parser(extension, "%%gpu").flags()
+        if len(words) == 1:
+            return [*extension.commands, "--json"]
+        command = extension.commands.get(words[1])
+        if command is None or not command.completions:
+            raise TryNext
+        return list(command.completions)
+
+    shell = extension.shell
+    for key in ("%gpu", "%%gpu"):
+        shell.set_hook("complete_command", complete, str_key=key)
+        extension.cleanup.callback(shell.strdispatchers["complete_command"].strs.pop, key, None)
