@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from jupyter_gpu.monitor import clock
@@ -27,6 +28,7 @@ class Sampler:
         self.latest: Sample | None = None
         self._changed = threading.Condition()
         self._subscribers: dict[object, tuple[Subscriber, float]] = {}
+        self._waiting: deque[tuple[int, Subscriber]] = deque(maxlen=100)
         self._thread: threading.Thread | None = None
         self._asked = self._answered = 0
         self._closed = self._stuck = False
@@ -57,6 +59,13 @@ class Sampler:
             self._stuck = not self._changed.wait_for(lambda: self._answered >= ticket, timeout)
             return None if self._stuck else self.latest
 
+    def once(self, callback: Subscriber) -> None:
+        """Like `sample`, without waiting. The callback has run when a later `sample` returns."""
+        with self._changed:
+            self._asked += 1
+            self._waiting.append((self._asked, callback))
+            self._wake()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -83,6 +92,8 @@ class Sampler:
                 gpus = read_gpus()
                 sample = Sample(clock.now(), gpus, host.read())
                 self.history.add(sample)
+                while self._waiting and self._waiting[0][0] <= ticket:
+                    _tell([self._waiting.popleft()[1]], sample)
             except Exception:
                 _log.debug("A sample failed", exc_info=True)
             with self._changed:

@@ -41,6 +41,12 @@ def _uuids(torch: Any) -> tuple[str, ...]:
     return tuple(str(torch.cuda.get_device_properties(device).uuid) for device in devices)
 
 
+def read_all() -> dict[int, Counters]:
+    """By CUDA's index."""
+    found = {index: read(index) for index in range(len(uuids() or ()))}
+    return {index: counters for index, counters in found.items() if counters is not None}
+
+
 def read(cuda_index: int) -> Counters | None:
     if not started():
         return None
