@@ -17,6 +17,17 @@ _RECENT_OUTPUTS = ("_", "__", "___")
 _NUMBERED_OUTPUT = re.compile(r"_\d+")
 
 
+def kept(shell: InteractiveShell) -> dict[str, object]:
+    """What the two functions below would let go of, under names that no variable can have."""
+    outputs = [getattr(shell.displayhook, name) for name in _RECENT_OUTPUTS]
+    errors = _chain([getattr(sys, "last_value", None)])
+    frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
+    return {
+        "(output cache)": [outputs, shell.user_ns.get("_oh")],
+        "(last traceback)": [dict(f.f_locals) for f in frames if f.f_locals is not f.f_globals],
+    }
+
+
 def drop_traceback(shell: InteractiveShell, error: BaseException | None = None) -> None:
     """Frees the locals of the last traceback, and of `error`. `%debug` has nothing to show then.
 

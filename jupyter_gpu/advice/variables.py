@@ -35,14 +35,15 @@ def find_holders(namespace: Mapping[str, object], skip: Iterable[object] = ()) -
     """Largest first, accelerators before the host. Objects in `skip` are not looked into."""
     if "torch" not in sys.modules:
         return []
-    closed = {id(item) for item in (namespace, *skip)}
+    namespace = {name: value for name, value in namespace.items() if isinstance(name, str)}
+    closed = set(map(id, skip))
     owners: dict[_Block, str] = {}
     holders = []
-    found = {name: _blocks(value, closed) for name, value in list(namespace.items())}
+    found = {name: _blocks(value, closed) for name, value in namespace.items()}
 
     # Weights belong to the model, not to its optimizer or to a variable for one of its layers.
     def precedence(name: str) -> tuple[int, bool, int]:
-        return _rank(namespace[name]), name.startswith("_"), -sum(found[name].values())
+        return _rank(namespace[name]), not name[:1].isalpha(), -sum(found[name].values())
 
     for name in sorted(filter(found.__getitem__, found), key=precedence):
         for device in sorted({device for device, _ in found[name]}):
@@ -51,7 +52,7 @@ def find_holders(namespace: Mapping[str, object], skip: Iterable[object] = ()) -
                 if block[0] == device:
                     sizes[owners.setdefault(block, name)] += size
             own = sizes.pop(name, 0)
-            kind = _describe(namespace[name])
+            kind = _describe(namespace[name]) if name.isidentifier() else ""
             holders.append(Holder(name, kind, device, own, sizes.total(), tuple(sizes)))
     return sorted(holders, key=lambda held: (held.device == "cpu", -held.size, -held.shared))
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from jupyter_gpu.magics import cell, fitbatch, gpu
+from jupyter_gpu.magics import cell, companion, fitbatch, gpu, memory, records, scale, use
 from jupyter_gpu.magics.extension import Extension
 
 # Each feature is a module with `install(extension)`. `gpu` is last: its manual lists the others.
 _FEATURES = (
+    companion,
     cell,
     fitbatch,
+    records,
+    memory,
+    scale,
+    use,
     gpu,
 )
 

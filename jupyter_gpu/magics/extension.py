@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.magics.settings import JupyterGPU
 from jupyter_gpu.magics.wrapping import CellMagics
+from jupyter_gpu.monitor.readings import Sample
 from jupyter_gpu.monitor.sampler import Sampler
 
 
@@ -24,6 +26,7 @@ class Command:
     usage: str  # such as "watch [--stop]"
     help: str
     completions: Sequence[str] = ()
+    takes_variables: bool = False  # Tab then offers the user's too
     expand: bool = True  # False where the line is Python, whose braces are its own
 
 
@@ -65,6 +68,12 @@ class Extension:
         self.commands: dict[str, Command] = {}
         self.companions: list[Companion] = []
         self.running: CellRun | None = None
+
+    def require_sample(self, magic: str) -> Sample:
+        sample = self.sampler.sample()
+        if sample is None:
+            raise UsageError(f"{magic}: the NVIDIA driver is not answering. Check with nvidia-smi.")
+        return sample
 
     def add_line_magic(self, name: str, function: Callable[[str], object]) -> None:
         self.shell.register_magic_function(function, "line", name)

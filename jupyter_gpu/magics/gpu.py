@@ -67,6 +67,8 @@ def _install_completion(extension: Extension) -> None:
         if len(words) == 1:
             return [*extension.commands, "--json"]
         command = extension.commands.get(words[1])
+        if command and command.takes_variables:
+            return [*command.completions, *extension.shell.run_line_magic("who_ls", "")]
         if command is None or not command.completions:
             raise TryNext
         return list(command.completions)

@@ -88,7 +88,7 @@ class CellMagics:
         calls, head, body = self._split(lines)
         # An empty cell gets IPython's own message. A magic such as %%time runs the transformed
         # code itself, where markers would go unnoticed: it gets the ordinary magic.
-        if not calls or not body or _inside_a_cell():
+        if not calls or not body or inside_a_cell():
             return lines
         rest: list[str] = inputtransformer2.cell_magic(inputtransformer2.leading_indent(body))
         return head + rest
@@ -221,7 +221,7 @@ def _was_handled(error: BaseException) -> bool:
     return top is not None and top.tb_frame.f_code is InteractiveShell.run_code.__code__
 
 
-def _inside_a_cell() -> bool:
+def inside_a_cell() -> bool:
     running = InteractiveShell.run_code.__code__
     return any(frame.f_code is running for frame, _ in traceback.walk_stack(sys._getframe()))
 

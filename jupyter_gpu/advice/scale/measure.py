@@ -10,12 +10,12 @@ from typing import Any
 import psutil
 import torch
 
-from ..variables import bytes_by_device
-from .expression import ScaleError, Step, one_line, parse_step
-from .memory import MemoryModel, measure_memory
-from .optimizers import find_optimizer
-from .sandbox import WeightGuard, random_state_kept
-from .speed import break_even, measure_speed
+from jupyter_gpu.advice.scale.expression import ScaleError, Step, one_line, parse_step
+from jupyter_gpu.advice.scale.memory import MemoryModel, measure_memory
+from jupyter_gpu.advice.scale.optimizers import find_optimizer
+from jupyter_gpu.advice.scale.sandbox import WeightGuard, random_state_kept
+from jupyter_gpu.advice.scale.speed import break_even, measure_speed
+from jupyter_gpu.advice.variables import bytes_by_device
 
 _CPU = torch.device("cpu")
 _HOST_SHARE = 0.5  # of the available RAM; a host that runs out kills the kernel
@@ -55,7 +55,7 @@ def measure(
     if len(homes) > 1 or any(home.type == "meta" for home in homes):
         places = " and ".join(sorted(map(str, homes)))
         raise ScaleError(f"the model's weights are on {places}: they must be on one real device")
-    home = homes.pop()
+    home = next((home for home in homes if home.type == "cuda"), _CPU)
     gpu = home if home.type == "cuda" else _default_gpu()
     optimizer = find_optimizer(list(namespace.values()), weights) if train else None
     state = list(optimizer.state.values()) if optimizer else []
@@ -67,6 +67,8 @@ def measure(
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(random_state_kept([gpu.index] if gpu else []))
         cleanup.callback(guard.restore)
+        if gpu is not None:
+            cleanup.callback(_empty_cache, gpu)
         with _explained(expression):
             memory = measure_memory(step, home, train, optimizer, guard, progress, gpu is not None)
             if memory is None and home != _CPU and _host_holds(step):
@@ -105,6 +107,12 @@ def measure(
 
 def _default_gpu() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def _empty_cache(gpu: torch.device) -> None:
+    """The largest batch may have filled the card, which other notebooks share."""
+    with torch.cuda.device(gpu):
+        torch.cuda.empty_cache()
 
 
 def _host_holds(step: Step) -> bool:

@@ -10,14 +10,15 @@ import numpy as np
 import psutil
 import torch
 
-from ..variables import bytes_by_device
-from .expression import ScaleError, Step
-from .optimizers import OptimizerMemory, optimizer_memory
-from .running import is_out_of_memory, run_step
-from .sandbox import WeightGuard, borrowed, random_state_kept
-from .tracing import Tracer
+from jupyter_gpu.advice.oom import is_out_of_memory
+from jupyter_gpu.advice.scale.expression import ScaleError, Step
+from jupyter_gpu.advice.scale.optimizers import OptimizerMemory, optimizer_memory
+from jupyter_gpu.advice.scale.running import run_step
+from jupyter_gpu.advice.scale.sandbox import WeightGuard, borrowed, random_state_kept
+from jupyter_gpu.advice.scale.tracing import Tracer
+from jupyter_gpu.advice.variables import bytes_by_device
 
-LARGEST_BATCH = 2**24
+_LARGEST_BATCH = 2**40
 
 _Curve = tuple[float, float, float]  # a + b·n + c·n² bytes at batch size n
 
@@ -52,7 +53,7 @@ class MemoryModel:
 
     def largest_batch(self, capacity: int) -> int:
         """0 when not even one sample fits."""
-        return bisect.bisect_right(range(1, LARGEST_BATCH + 1), capacity, key=self.peak)
+        return bisect.bisect_right(range(1, _LARGEST_BATCH), capacity, key=self.peak)
 
 
 def measure_memory(

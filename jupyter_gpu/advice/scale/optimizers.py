@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..variables import bytes_by_device
-from .tracing import Tracer
+from jupyter_gpu.advice.scale.tracing import Tracer
+from jupyter_gpu.advice.variables import bytes_by_device
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .expression import ScaleError, Step, tensors_in
+from jupyter_gpu.advice.scale.expression import ScaleError, Step, tensors_in
 
 
 def run_step(step: Step, inputs: dict[str, Any], weights: list[nn.Parameter], train: bool) -> None:
@@ -31,9 +31,3 @@ def _loss(output: Any) -> Tensor:
         return tensors[0]
     # With no loss given, this one needs as much memory and time as a cross-entropy.
     return torch.stack([t.real.log_softmax(-1).mean().float() for t in tensors]).sum()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    named = any(sign in text for sign in ("out of memory", "can't allocate memory", "alloc_failed"))
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or named

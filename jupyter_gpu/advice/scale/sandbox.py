@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .expression import tensors_in
+from jupyter_gpu.advice.scale.expression import tensors_in
 
 _REGISTRIES = ("_parameters", "_buffers")
 

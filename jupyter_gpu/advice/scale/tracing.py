@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .expression import tensors_in
+from jupyter_gpu.advice.scale.expression import tensors_in
 
 # The inference path of nn.Transformer is one operator that allocates much inside: step into it.
 _FUSED = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
