@@ -77,3 +77,24 @@ def start_kernel(tmp_path_factory):
 def kernel(start_kernel, nvml):
     """A real kernel on the stand-in, with the extension loaded."""
     return start_kernel(nvml.env)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """For a module only: Playwright's event loop stays running on this thread while it is open."""
+    from playwright.sync_api import sync_playwright
+
+    from tests.support import browser
+
+    with sync_playwright() as playwright:
+        instance = browser.launch(playwright)
+        yield instance
+        instance.close()
+
+
+@pytest.fixture
+def tab(chromium):
+    """A page in a browser profile of its own."""
+    context = chromium.new_context(viewport={"width": 1300, "height": 1000})
+    yield context.new_page()
+    context.close()

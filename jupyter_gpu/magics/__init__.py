@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from jupyter_gpu.magics import cell, companion, fitbatch, gpu, memory, records, scale, use
+from jupyter_gpu.magics import cell, companion, fitbatch, gpu, memory, records, scale, use, watch
 from jupyter_gpu.magics.extension import Extension
 
 # Each feature is a module with `install(extension)`. `gpu` is last: its manual lists the others.
@@ -12,6 +12,7 @@ _FEATURES = (
     companion,
     cell,
     fitbatch,
+    watch,
     records,
     memory,
     scale,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any
 
+from jupyter_gpu.advice.oom import is_out_of_memory
 from jupyter_gpu.magics.extension import CellRun, Extension
 from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.magics.settings import add_view_options
@@ -82,8 +84,23 @@ class Monitored:
         extension = self._extension
         first = extension.sampler.sample()
         uuids = tuple(gpu.uuid for gpu in first.shown if gpu.uuid) if first else ()
+        view = None
+        if first and (options.even_without_gpu or any(g.visible is not False for g in first.gpus)):
+            view = extension.views.open(first, options)
+        elif options.even_without_gpu:
+            print("%%gpu: no view, since the NVIDIA driver is not answering.", file=sys.stderr)
+        history = extension.sampler.history
         run = extension.running = CellRun(options, clock.now(), uuids)
         try:
             yield run
+        except Exception as error:
+            just_now = max(run.started, clock.now() - 1)  # %%fitbatch marks its own
+            if is_out_of_memory(error) and all(m.kind != "oom" for m in history.marks(just_now)):
+                history.mark("oom")
+            raise
         finally:
             extension.running = None
+            if view:
+                extension.views.finish(view, run.closing_lines)
+            elif run.closing_lines:
+                print(*run.closing_lines, sep="\n", file=sys.stderr)

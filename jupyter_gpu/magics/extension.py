@@ -13,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.magics.settings import JupyterGPU
+from jupyter_gpu.magics.viewing import Views
 from jupyter_gpu.magics.wrapping import CellMagics
 from jupyter_gpu.monitor.readings import Sample
 from jupyter_gpu.monitor.sampler import Sampler
@@ -68,6 +69,8 @@ class Extension:
         self.commands: dict[str, Command] = {}
         self.companions: list[Companion] = []
         self.running: CellRun | None = None
+        self.views = Views(shell, self.sampler, self.settings)
+        self.cleanup.callback(self.views.close_finished)
 
     def require_sample(self, magic: str) -> Sample:
         sample = self.sampler.sample()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import sys
 import textwrap
+import time
 from typing import Any
 
 from IPython.core.error import TryNext, UsageError
 from IPython.core.magic import no_var_expand
+from IPython.display import display
 
 from jupyter_gpu.magics.cell import cell_parser
 from jupyter_gpu.magics.extension import Extension
@@ -28,7 +31,8 @@ def install(extension: Extension) -> None:
     def gpu(line: str) -> object:
         name, rest = [*line.split(maxsplit=1), "", ""][:2]
         if not name or name.startswith(("-", "#")):
-            return _show(extension, expand(extension.shell, line))
+            _show(extension, expand(extension.shell, line))
+            return None
         command = extension.commands.get(name.lower())
         if command is None:
             known = ", ".join(sorted(extension.commands))
@@ -45,16 +49,30 @@ def install(extension: Extension) -> None:
     _install_completion(extension)
 
 
-def _show(extension: Extension, line: str) -> object:
+def _show(extension: Extension, line: str) -> None:
+    from jupyter_gpu.monitor.snapshot import torch_is_cpu_only, why_no_gpu
+    from jupyter_gpu.views import status
+
     parser = Parser("%gpu")
     parser.add_argument("--json", action="store_true")
     options = parser.parse(line)
-    sample = extension.sampler.sample()
-    if sample is None:
-        raise UsageError("%gpu: the NVIDIA driver is not answering. Check it with nvidia-smi.")
+    sample = extension.require_sample("%gpu")
     if options.json:
         print(json.dumps([gpu.as_json() for gpu in sample.gpus], indent=2))
-    return None
+        if not sample.gpus:
+            print(why_no_gpu(), file=sys.stderr)
+        return
+    if sample.host.cpu is None:  # it takes two readings
+        time.sleep(0.1)
+        sample = extension.require_sample("%gpu")
+    notes = []
+    if not sample.gpus:
+        notes.append(why_no_gpu())
+    elif torch_is_cpu_only():
+        notes.append("This torch is a CPU-only build, so it cannot use a GPU: see pytorch.org.")
+    if sample.gpus and all(gpu.visible is False and not gpu.error for gpu in sample.gpus):
+        notes.append("CUDA_VISIBLE_DEVICES hides every GPU from this kernel.")
+    display(status.bundle(sample, notes), raw=True)
 
 
 def _install_completion(extension: Extension) -> None:

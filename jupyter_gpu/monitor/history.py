@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from dataclasses import replace
+from itertools import islice
 from typing import TypeVar
 
 from jupyter_gpu.monitor import clock
@@ -83,6 +84,7 @@ class History:
         self._recent: deque[Sample] = deque(maxlen=recent)
         self._older = Thinned(older)
         self._marks: deque[Mark] = deque(maxlen=marks)
+        self.marks_made = 0
 
     def add(self, sample: Sample) -> None:
         with self._lock:
@@ -93,6 +95,7 @@ class History:
     def mark(self, kind: MarkKind, label: str = "") -> None:
         with self._lock:
             self._marks.append(Mark(clock.now(), kind, label))
+            self.marks_made += 1
 
     def samples(self, since: float = 0) -> list[Sample]:
         with self._lock:
@@ -101,6 +104,12 @@ class History:
     def marks(self, since: float = 0) -> list[Mark]:
         with self._lock:
             return _since(since, self._marks)
+
+    def marks_after(self, seen: int) -> tuple[int, list[Mark]]:
+        """`marks_made`, and the marks that are new since it was `seen`."""
+        with self._lock:
+            new = list(islice(reversed(self._marks), self.marks_made - seen))
+            return self.marks_made, new[::-1]
 
 
 Timed = TypeVar("Timed", Sample, Mark)

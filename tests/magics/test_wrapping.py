@@ -113,9 +113,16 @@ def test_magics_stack_from_the_top_and_expand_variables(kernel):
     assert kernel.value("log") == ["enter b 7", "enter a 7", "code", "exit a", "exit b"]
 
 
-@pytest.mark.parametrize("head", ["%%a bad", "%%a\n%%b bad", "%%time\n%%a\n%%b bad"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        "%%a bad\nCODE",
+        "%%a\n%%b bad\nCODE",
+        "get_ipython().run_cell_magic('a', '', '%%b bad\\nCODE')",
+    ],
+)
 def test_a_bad_option_runs_nothing(kernel, head):
-    run = kernel.run(f"{head}\nlog.append('code')", check=False)
+    run = kernel.run(head.replace("CODE", "log.append(1)"), check=False)
     assert not run.ok
     assert run.stderr == "UsageError: bad option\n"
     assert kernel.value("log") == []

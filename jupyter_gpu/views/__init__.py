@@ -1,0 +1,1 @@
+"""Tables, charts, pictures and text, made from what the monitor has read."""

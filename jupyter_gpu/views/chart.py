@@ -1,0 +1,195 @@
+"""A scene as widgets: bqplot for the curves, and plain HTML for the figures, which outlives it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import Any
+
+import bqplot
+import ipywidgets
+import numpy as np
+
+from jupyter_gpu.views import picture
+from jupyter_gpu.views.scene import (
+    BOTTOM,
+    BUSY,
+    FIGURES_WIDTH,
+    GREY,
+    INTERVALS,
+    LEFT,
+    MEMORY,
+    OOM,
+    PAUSE,
+    RIGHT,
+    TOP,
+    Scene,
+)
+
+# Python is not told when the page fails to draw a widget, so the way out is always on show.
+HINT = "No chart? Use --view picture, or install this kernel's bqplot on the Jupyter server."
+
+_STYLE = f"""<style>
+.jupyter-gpu-chart .widget-html-content {{line-height: 1.4}}
+.jupyter-gpu-chart .bqplot .toolbar_div, .jupyter-gpu-chart .bqplot .domain {{display: none}}
+.jupyter-gpu-chart .bqplot .axis .tick line {{stroke: {GREY} !important; opacity: .2}}
+.jupyter-gpu-chart .bqplot text {{font: 11px system-ui, sans-serif !important}}
+.jupyter-gpu-chart .bqplot .axis .tick text {{fill: {GREY} !important}}
+.jupyter-gpu-chart .bqplot .axis .tick text {{transform: translateY(6px)}}
+.jupyter-gpu-chart .bqplot svg {{background: none !important}}
+</style>"""
+_GAP = float("nan")
+
+
+class Chart:
+    """An update costs a message for each widget that it changes, so there are few of them."""
+
+    def __init__(self, scene: Scene) -> None:
+        lanes = len(scene.lanes)
+        self._floor = scene.floor(lanes - 1)
+        # The y scale is in pixels, which lines the lanes up with their figures.
+        scales = {
+            "x": bqplot.LinearScale(min=0, max=1, allow_padding=False),
+            "y": bqplot.LinearScale(min=0, max=self._floor - TOP, allow_padding=False),
+        }
+        common = {"scales": scales, "apply_clip": False, "enable_hover": False}
+        self._curves = bqplot.Lines(
+            **common,
+            colors=["transparent", MEMORY, BUSY] * lanes,  # a lane's floor, then its two curves
+            fill="between",
+            fill_colors=[MEMORY] * 3 * lanes,
+            fill_opacities=[0.22, 0, 0] * lanes,
+            stroke_width=1.5,
+        )
+        self._marks = bqplot.Lines(
+            **common,
+            colors=["transparent", GREY, OOM],  # pauses, cells, OOMs
+            fill="inside",
+            fill_colors=[PAUSE] * 3,
+            fill_opacities=[0.22, 0, 0],
+            line_style="dashed",
+            stroke_width=1.5,
+        )
+        self._labels = bqplot.Label(**common, align="middle", y_offset=-9, font_weight="normal")
+        self._axis = bqplot.Axis(
+            scale=scales["x"], tick_values=np.arange(INTERVALS + 1) / INTERVALS
+        )
+        figure = bqplot.Figure(
+            marks=[self._backdrop(scene, common), self._marks, self._curves, self._labels],
+            axes=[self._axis],
+            scale_x=scales["x"],
+            scale_y=scales["y"],
+            fig_margin={"top": TOP, "bottom": BOTTOM, "left": LEFT, "right": RIGHT},
+            padding_y=0,
+            background_style={"fill": "none"},
+            layout={"height": f"{scene.height}px", "flex": "1 1 0", "margin": "0"},
+        )
+        if figure.has_trait("display_toolbar"):  # not in bqplot 0.12
+            figure.display_toolbar = False
+        self._figures = ipywidgets.HTML(layout={"flex": f"0 0 {FIGURES_WIDTH}px", "margin": "0"})
+        self._figures.add_class("jupyter-gpu-figures")
+        self._footer = ipywidgets.HTML(layout={"margin": "0"})
+        row = ipywidgets.HBox([self._figures, figure], layout={"overflow": "hidden"})
+        self._box = ipywidgets.VBox([row, self._footer], layout={"max_width": "880px"})
+        self._box.add_class("jupyter-gpu-chart")
+        self._sent: dict[Any, dict[str, Any]] = {}
+        self.update(scene)
+
+    def bundle(self) -> dict[str, Any]:
+        """Written out, since ipywidgets 7 has no `_repr_mimebundle_`."""
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
+        return {"application/vnd.jupyter.widget-view+json": view}
+
+    def update(self, scene: Scene, lines: Sequence[str] = ()) -> int:
+        """Returns the number of messages sent."""
+        rows: list[Sequence[float]] = []
+        for place, lane in enumerate(scene.lanes):
+            floor, height = self._floor - scene.floor(place), scene.lane_height
+            rows.append([_GAP if share is None else floor for share in lane.memory])
+            for curve in (lane.memory, lane.busy):
+                rows.append([_GAP if share is None else floor + share * height for share in curve])
+        top, labels = self._floor - TOP, scene.labels()
+        shapes = [
+            [((a, a, b, b, _GAP), (0, top, top, 0, _GAP)) for a, b in scene.pauses],
+            [((at, at, _GAP), (0, top, _GAP)) for at, _ in scene.cells],
+            [((at, at, _GAP), (0, top, _GAP)) for at in scene.ooms],
+        ]
+        xs, ys = ([[v for shape in row for v in shape[axis]] for row in shapes] for axis in (0, 1))
+        footer = "".join(f"<div>{escape(line)}</div>" for line in lines) or _legend(scene)
+        ticks = {
+            str(at).removesuffix(".0"): text for at, text in scene.ticks
+        }  # as JavaScript would
+        sent = [
+            self._set(self._curves, x=_array(scene.x), y=_array(rows)),
+            self._set(self._figures, value=picture.figures(scene)),
+            self._set(self._marks, x=_padded(xs), y=_padded(ys)),
+            self._set(
+                self._labels,
+                x=_array([at for at, _, _ in labels]),
+                y=_array([top] * len(labels)),
+                text=[text for _, text, _ in labels],
+                colors=[color for _, _, color in labels] or [GREY],
+            ),
+            self._set(self._axis, tick_labels=ticks),
+            self._set(self._footer, value=_STYLE + footer),
+        ]
+        return sum(sent)
+
+    def close(self) -> None:
+        """`Widget.close` leaves a widget's children, scales and layouts open."""
+        for widget in set(_family(self._box)):
+            widget.close()
+
+    def _backdrop(self, scene: Scene, common: dict[str, Any]) -> Any:
+        height = scene.lane_height
+        floors = [self._floor - scene.floor(place) for place in range(len(scene.lanes))]
+        rows = [[y, y, y + height, y + height] for y in floors]
+        if len(floors) == 1:
+            rows.append([height / 2 - 0.75] * 2 + [height / 2 + 0.75] * 2)
+        return bqplot.Lines(
+            **common,
+            x=_array([0, 1, 1, 0]),
+            y=_array(rows),
+            colors=["transparent"],
+            fill="inside",
+            fill_colors=[GREY] * len(rows),
+            fill_opacities=[0.08] * len(floors) + [0.2],
+        )
+
+    def _set(self, widget: Any, **traits: Any) -> bool:
+        # Compared as bytes: to traitlets, an array with a NaN in it has always changed.
+        state = {k: v.tobytes() if isinstance(v, np.ndarray) else v for k, v in traits.items()}
+        if self._sent.get(widget) == state:
+            return False
+        self._sent[widget] = state
+        with widget.hold_sync():
+            for name, value in traits.items():
+                setattr(widget, name, value)
+        return True
+
+
+def _legend(scene: Scene) -> str:
+    names = zip((MEMORY, BUSY), scene.lanes[0].labels, strict=True)
+    keys = "".join(f'<span style="color:{color}">■</span> {name} &ensp;' for color, name in names)
+    return (
+        f'<div style="color:{GREY};font-size:11px;display:flex;justify-content:space-between;'
+        f'padding-right:{RIGHT}px"><span>{keys}</span><span>{escape(HINT)}</span></div>'
+    )
+
+
+def _array(values: Sequence[Any]) -> Any:
+    return np.array(values, dtype=np.float32)
+
+
+def _padded(rows: list[list[float]]) -> Any:
+    width = max(2, *map(len, rows))
+    return _array([row + [_GAP] * (width - len(row)) for row in rows])
+
+
+def _family(value: Any) -> Iterator[Any]:
+    if isinstance(value, ipywidgets.Widget):
+        yield value
+        yield from _family([getattr(value, key) for key in value.keys])
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _family(item)

@@ -1,0 +1,108 @@
+"""A view that follows the sampler. A fault in it is logged, and never reaches the user's cell."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from jupyter_gpu.monitor import clock
+from jupyter_gpu.monitor.readings import Mark, Sample
+from jupyter_gpu.monitor.sampler import Sampler
+from jupyter_gpu.monitor.snapshot import why_no_gpu
+from jupyter_gpu.monitor.trace import Trace
+from jupyter_gpu.views import words
+from jupyter_gpu.views.pacing import Pacer
+from jupyter_gpu.views.scene import compose
+from jupyter_gpu.views.screens import Screen
+
+_log = logging.getLogger(__name__)
+
+_PATIENCE_S = 3  # for a driver that has answered before
+_BY_HAND_S = 5  # a cell that starts after such a lull was not queued: someone is there
+
+
+class LiveView:
+    """Runs from `open` to `rest`, and again from each `resume`. At rest it sends nothing."""
+
+    def __init__(
+        self, sampler: Sampler, first: Sample, screen: Screen, interval: float | None
+    ) -> None:
+        self._sampler = sampler
+        self._screen = screen
+        self._trace = Trace(first)
+        self._pacer = Pacer(interval)
+        self._pacer.restart(0)
+        self._lock = threading.Lock()
+        self._unsubscribe: Callable[[], None] | None = None
+        self._context = contextvars.copy_context()
+        self._seen = sampler.history.marks_made
+        self._rested = first.time
+
+    def open(self) -> None:
+        with self._guarded():
+            self._screen.open(compose(self._trace, live=True))
+        self.resume()
+
+    def resume(self, cell: str | None = None) -> None:
+        """Samples anew, so that neither the lull nor the time to open the view counts."""
+        first = self._sampler.sample(_PATIENCE_S)
+        with self._guarded():
+            if first:
+                self._trace.resume(first)
+                if cell is not None:
+                    self._trace.mark([Mark(first.time, "cell", cell)])
+            if clock.now() - self._rested > _BY_HAND_S:
+                self._pacer.restart(self._trace.seconds)
+            # ipykernel keeps the cell that output belongs to in context variables.
+            self._context = contextvars.copy_context()
+            self._unsubscribe = self._unsubscribe or self._sampler.subscribe(
+                self._on_sample, self._pacer.period
+            )
+
+    def rest(self, closing_lines: Sequence[str] = ()) -> None:
+        with self._lock:
+            unsubscribe, self._unsubscribe = self._unsubscribe, None
+        if unsubscribe is None:
+            return
+        unsubscribe()
+        self._rested = clock.now()
+        last = self._sampler.sample(_PATIENCE_S)
+        with self._guarded():
+            trace = self._trace
+            if last:
+                trace.add(last)
+            else:
+                trace.advance(self._rested)
+            self._take_marks()
+            lines = [words.summary(trace), *([] if trace.cards else [why_no_gpu()]), *closing_lines]
+            self._screen.rest(compose(trace, live=True), compose(trace, live=False), lines)
+
+    def close(self) -> None:
+        with self._guarded():
+            self._screen.close()
+
+    def _on_sample(self, sample: Sample) -> None:
+        with self._guarded():
+            trace, pacer = self._trace, self._pacer
+            if self._unsubscribe is None or sample is trace.latest:
+                return
+            trace.add(sample)
+            self._take_marks()
+            if pacer.due(trace.seconds):
+                scene = compose(trace, live=True, gap=pacer.gap)
+                pacer.spend(trace.seconds, self._context.run(self._screen.update, scene))
+
+    def _take_marks(self) -> None:
+        self._seen, marks = self._sampler.history.marks_after(self._seen)
+        self._trace.mark(mark for mark in marks if mark.kind != "cell")
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except Exception:
+                _log.debug("The live view failed", exc_info=True)

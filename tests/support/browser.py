@@ -1,0 +1,132 @@
+"""A real Jupyter server on loopback, and its pages in Chromium."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+
+from tests.support.kernel import PATIENCE_S, isolated_env, wait_until
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def launch(playwright):
+    """The Chromium that CHROMIUM names or that is on the PATH, or else Playwright's own."""
+    found = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    return playwright.chromium.launch(executable_path=found, args=_QUIET)
+
+
+class Server:
+    """Serves both JupyterLab and Notebook. `url` ends with a slash."""
+
+    def __init__(self, folder: Path, env: dict[str, str], *options: str, theme="Light") -> None:
+        self.root = folder / "notebooks"
+        self.root.mkdir(parents=True)
+        self.token = secrets.token_hex(16)
+        self.log = folder / "server.log"
+        settings = folder / "config/lab/user-settings/@jupyterlab/apputils-extension"
+        settings.mkdir(parents=True)
+        (settings / "themes.jupyterlab-settings").write_text(f'{{"theme": "JupyterLab {theme}"}}')
+        (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+        command = [
+            *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+            *("--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={self.token}"),
+            *(f"--ServerApp.root_dir={self.root}", "--LabApp.expose_app_in_browser=True"),
+            *("--JupyterNotebookApp.expose_app_in_browser=True", "--LabApp.news_url=None"),
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+            *("--LabApp.extension_manager=readonly", *options),
+        ]
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(
+                command, env=isolated_env(folder, env), stdout=log, stderr=log, cwd=folder
+            )
+
+        def announced() -> dict | None:
+            assert self._process.poll() is None, self.log.read_text()
+            try:
+                return json.loads(next((folder / "runtime").glob("jpserver-*.json")).read_text())
+            except (StopIteration, ValueError):
+                return None
+
+        try:
+            info = wait_until(lambda: (announced() or {}).get("port") and announced(), "the server")
+        except BaseException:
+            self.close()
+            raise
+        self.port = info["port"]
+        self.url = f"http://127.0.0.1:{self.port}{info['base_url']}"
+
+    def write(self, cells: list[str], name: str | None = None) -> str:
+        name = name or f"{secrets.token_hex(4)}.ipynb"
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, self.root / name)
+        return name
+
+    def close(self) -> None:
+        self._process.terminate()  # it shuts its kernels down
+        try:
+            self._process.wait(30)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+
+
+class NotebookPage:
+    """A notebook open in "lab" or "notebook", with its kernel ready."""
+
+    _PANEL = "window.jupyterapp?.shell.currentWidget"
+
+    def __init__(self, page, server: Server, name: str, app: str = "lab", url: str = "") -> None:
+        self.page, self.server, self.name = page, server, name
+        page.set_default_timeout(PATIENCE_S * 1000)
+        route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
+        page.goto(f"{url or server.url}{route}/{name}?token={server.token}")
+        self.wait_for_kernel()
+
+    def wait_for_kernel(self) -> None:
+        kernel = f"{self._PANEL}?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(
+            f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'"
+        )
+
+    def cell(self, index: int):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def output(self, index: int):
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def start(self, index: int) -> None:
+        self.page.evaluate(
+            f"""index => {{
+                ({self._PANEL}).content.activeCellIndex = index;
+                window.running = window.jupyterapp.commands.execute('notebook:run-cell');
+            }}""",
+            index,
+        )
+
+    def finish(self) -> None:
+        self.page.evaluate("window.running.then(() => null)")
+
+    def run(self, index: int) -> None:
+        self.start(index)
+        self.finish()
+
+    def command(self, name: str, **arguments: object) -> None:
+        self.page.evaluate(
+            "([name, args]) => window.jupyterapp.commands.execute(name, args).then(() => null)",
+            [name, arguments],
+        )
+
+    def save(self):
+        self.page.evaluate(f"{self._PANEL}.context.save()")
+        return nbformat.read(self.server.root / self.name, 4)
+
+    def shut_down(self) -> None:
+        self.page.evaluate(f"{self._PANEL}.sessionContext.shutdown()")
