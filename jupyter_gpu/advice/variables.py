@@ -77,12 +77,18 @@ def live_bytes_by_device() -> Counter[str]:
 def _rank(value: object) -> int:
     torch = sys.modules["torch"]
     kinds = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor, object)
+    if _is_view(value):
+        return len(kinds)
     return next(rank for rank, kind in enumerate(kinds) if issubclass(type(value), kind))
+
+
+def _is_view(value: Any) -> bool:
+    return issubclass(type(value), sys.modules["torch"].Tensor) and value._base is not None
 
 
 def _describe(value: Any) -> str:
     if issubclass(type(value), sys.modules["torch"].Tensor) and not value.is_nested:
-        shape = "×".join(map(str, value.shape)) or "scalar"
+        shape = f"[{'×'.join(map(str, value.shape))}]" + " view" * _is_view(value)
         graph = ", with its graph" if value.grad_fn is not None else ""
         return f"{str(value.dtype).removeprefix('torch.')} {shape}{graph}"
     if type(value) in (list, tuple, dict, set):

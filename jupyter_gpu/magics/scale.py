@@ -78,12 +78,13 @@ def _answer(scaling: Scaling, fits: list[Fit]) -> Answer:
         ]
         for size, peak in peaks.items()
     ]
+    bends = {*peaks, *range(1, max(peaks), max(peaks) // 32)}
     return Answer(
         *_memory_lines(scaling),
         *_fit_lines(fits),
         _speed_line(scaling),
         *scaling.notes,
-        scale_plot(memory.fixed, peaks, speeds),
+        scale_plot(memory.fixed, {size: memory.peak(size) for size in bends}, speeds),
         Table(["Batch", "Predicted peak", *(f"{name} samples/s" for name in speeds)], rows),
     )
 
@@ -110,6 +111,12 @@ def _memory_lines(scaling: Scaling) -> Iterator[str]:
         parts.append(f"gradients {format_bytes(memory.gradients)}")
         parts.append(f"optimizer state {format_bytes(optimizer.state)} ({name})")
     yield f"Fixed: {', '.join(parts)}."
+    flat = memory.largest_batch(memory.peak(1))
+    if optimizer and optimizer.scratch and flat > 1:
+        yield (
+            f"Up to batch {flat:,} the peak is the optimizer's update, which briefly takes "
+            f"{format_bytes(optimizer.scratch)} more."
+        )
 
 
 def _fit_lines(fits: list[Fit]) -> Iterator[str]:

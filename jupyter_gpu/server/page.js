@@ -53,7 +53,7 @@ function drawProcesses(table, processes) {
   for (const process of processes) {
     const row = body.insertRow();
     row.classList.toggle("notebook", process.notebook != null);
-    for (const text of [process.notebook ?? process.name ?? UNKNOWN, process.pid, bytes(process.memory)]) {
+    for (const text of [process.notebook ?? process.name ?? "unidentified", process.pid, bytes(process.memory)]) {
       row.insertCell().textContent = text;
     }
   }

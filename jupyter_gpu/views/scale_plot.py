@@ -45,7 +45,7 @@ def _memory(fixed: int, peaks: Mapping[int, int]) -> str:
             "Peak memory",
             {x(size): f"{size:,}" for size in (widest * n // 4 for n in range(5))},
             {y(tick): format_bytes(tick).replace(".0", "") for tick in ticks},
-            {"fixed": GREY, "per sample": MEMORY},
+            {"fixed": GREY, "during a step": MEMORY},
         )
         + f'<path d="M{start:.1f} {floor:.1f}H{_RIGHT}V{_BOTTOM}H{start:.1f}z" opacity=".5"/>'
         + f'<polygon points="{start:.1f},{floor:.1f} {line} {_RIGHT},{floor:.1f}" '

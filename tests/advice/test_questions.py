@@ -27,13 +27,15 @@ model, xb = torch.nn.Linear(256, 256), torch.randn(24, 256)
 def batches(delay):
     class Data(torch.utils.data.IterableDataset):
         def __iter__(self):
-            end = time.time() + 5.5
+            end = time.time() + seconds
             while time.time() < end:
                 time.sleep(delay)
                 yield xb
     return torch.utils.data.DataLoader(Data(), batch_size=None)
+seconds = 5.5
 deep = torch.nn.Sequential(*[model] * 100)
 """
+SOONER = "from jupyter_gpu.advice import verdicts; verdicts.SHORTEST_S = 2\n"
 
 
 def pid_of(kernel):
@@ -54,11 +56,12 @@ def assert_refused(kernel, code, *parts):
 
 def test_why_is_my_gpu_slow(kernel, nvml):
     kernel.run(MODEL)
-    loop = "%%gpu --view text --interval 0.5\nfor x in batches({}): deep(x)"
+    loop = "%%gpu --view text --interval 0.2\nfor x in batches({}): deep(x)"
     nvml.set(utilization_percent=0, processes=[on_card(pid_of(kernel), 1000)])
     assert "not used" not in kernel.run("%%gpu --view text\ndeep(xb);").text
     assert "not used: its utilization averaged 0%. Is the model" in kernel.run(loop.format(0)).text
 
+    kernel.run(SOONER + "seconds = 3")
     nvml.set(utilization_percent=70)
     last = kernel.run(loop.format(0.3)).text.splitlines()[-1]
     share = re.match(r"The GPU, at 70%, waited for data: (\d+)% of the time", last)
@@ -73,14 +76,16 @@ def test_why_is_my_gpu_slow(kernel, nvml):
 
 def test_heat_a_leak_and_a_neighbour(start_kernel, nvml):
     kernel, neighbour = start_kernel(nvml.env), start_kernel({"JPY_SESSION_NAME": "theirs.ipynb"})
-    cell = "%%gpu --view text --interval 0.25\nimport time; time.sleep(5.5)"
+    kernel.run(SOONER)
+    cell = "%%gpu --view text --interval 0.2\nimport time; time.sleep(3.5)"
     ours = on_card(pid_of(kernel), 1000)
     nvml.set(utilization_percent=99, temperature_c=88, processes=[ours])
     nvml.set(clock_event_reasons=["sw_thermal_slowdown"])
     run = kernel.start(cell)
-    for step in range(70):
-        nvml.set(used_mib=1000 + 50 * step)
-        time.sleep(0.1)
+    began = time.monotonic()
+    while not kernel.client.shell_channel.msg_ready():
+        nvml.set(used_mib=1000 + round(200 * (time.monotonic() - began)))
+        time.sleep(0.05)
     last = kernel.finish(run).text.splitlines()[-1]
     assert "throttled by heat for 100% of the time, at up to 88 °C" in last
     assert "Memory grew steadily" in last
@@ -178,8 +183,8 @@ def test_who_holds_my_memory(start_kernel, nvml):
     kernel.run(MODEL + "runs = {'best': [torch.zeros(2**20)]}; view = runs['best'][0][:5]")
     kernel.run("torch.zeros(2**19)")
     text = kernel.run("%gpu vars").text
-    assert re.search(r"view +float32 5 +cpu +4.0 MiB\n\(output cache\) +cpu +2.0 MiB", text)
-    assert re.search(r"runs +dict of 1 +cpu +0 B +4.0 MiB with view", text)
+    assert re.search(r"runs +dict of 1 +cpu +4.0 MiB\n\(output cache\) +cpu +2.0 MiB", text)
+    assert re.search(r"view +float32 \[5\] view +cpu +0 B +4.0 MiB with runs", text)
     assert "Variables hold 6.3 MiB on cpu" in text
     assert_refused(kernel, "%gpu vars all", "'all'")
 
@@ -206,7 +211,7 @@ def test_must_i_restart_after_an_oom(kernel):
 
     text = kernel.run("%gpu free").text
     assert "Freed 20.0 MiB on cpu; 1.0 MiB is still held" in text
-    assert re.search(r"model +float32 262144 +cpu +1.0 MiB", text)
+    assert re.search(r"model +float32 \[262144\] +cpu +1.0 MiB", text)
     assert kernel.value("(allocator.live() - start, _9)") == (2**20, "mine")
 
     assert re.search(r"Nothing came back.*alias", kernel.run("%gpu free model").text, re.DOTALL)

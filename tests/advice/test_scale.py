@@ -28,7 +28,7 @@ def memory(expression, train=True, **namespace):
 @pytest.mark.parametrize("train", [True, False], ids=["training", "inference"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_predicted_peaks_are_within_15_percent_of_the_allocators(capped, name, train):
-    for batch in (8, 48):
+    for batch in (1, 24):
         predicted, actual = peaks(capped, name, batch, train)
         assert predicted == pytest.approx(actual, rel=0.15)
 

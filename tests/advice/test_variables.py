@@ -18,7 +18,7 @@ def test_a_view_counts_its_whole_storage_once():
     big = torch.zeros(1000)
     assert sizes(part=big[:1]) == {"part": 4000}
     first, second = find_holders({"big": big, "part": big[:1], "number": 3})
-    assert (first.name, first.size, first.kind) == ("big", 4000, "float32 1000")
+    assert (first.name, first.size, first.kind) == ("big", 4000, "float32 [1000]")
     assert (second.size, second.shared, second.shared_with) == (0, 4000, ("big",))
 
 

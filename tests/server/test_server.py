@@ -9,7 +9,7 @@ import sys
 import urllib.error
 import urllib.request
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from playwright.sync_api import expect
@@ -129,7 +129,7 @@ def test_a_driver_that_hangs_does_not_block_the_server(server, cards):
     try:
         with ThreadPoolExecutor(4) as pool:
             asking = [pool.submit(ask_until_refused) for _ in range(4)]
-            while not all(future.done() for future in asking):
+            while wait(asking, timeout=0.2).not_done:
                 assert request(server, "api/status")[0] == 200
             assert not any(future.exception() for future in asking)
         assert "not answering" in request(server, "jupyter-gpu/api/gpus")[1]
