@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 
 T = TypeVar("T")
 
+_QUOTED_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")
 _UNIT = re.compile(r"[kmgt](i?b)?|b|%|°?c|s", re.IGNORECASE)
 
 
@@ -53,7 +54,7 @@ class Parser(argparse.ArgumentParser):
 
 def split(line: str) -> list[str]:
     """Words as a shell would see them, except that `6 gb` and `1, 2` are one, and `\\` is plain."""
-    lexer = shlex.shlex(re.sub(r"""(^|\s)#[^'"]*$""", "", line), posix=True)
+    lexer = shlex.shlex(_QUOTED_OR_COMMENT.sub(r"\1", line), posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
     words: list[str] = []
     for word in lexer:

@@ -61,6 +61,7 @@ class Trace:
         self.latest, self._now = sample, sample.time
         if not self.seconds:  # a fresher start
             self.points.clear()
+            self._peaks, self._host_peak = {}, None
         self._note(sample)
 
     def advance(self, time: float) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from html import escape
 from typing import Any
 
 import bqplot
@@ -11,6 +10,7 @@ import ipywidgets
 import numpy as np
 
 from jupyter_gpu.views import picture
+from jupyter_gpu.views.answer import Answer
 from jupyter_gpu.views.scene import (
     BOTTOM,
     BUSY,
@@ -27,7 +27,10 @@ from jupyter_gpu.views.scene import (
 )
 
 # Python is not told when the page fails to draw a widget, so the way out is always on show.
-HINT = "No chart? Use --view picture, or install this kernel's bqplot on the Jupyter server."
+_HINT = (
+    f'<div style="color:{GREY};font-size:11px;text-align:right;padding-right:{RIGHT}px">'
+    "No chart? Use --view picture, or install this kernel's bqplot on the Jupyter server.</div>"
+)
 
 _STYLE = f"""<style>
 .jupyter-gpu-chart .widget-html-content {{line-height: 1.4}}
@@ -109,13 +112,13 @@ class Chart:
             for curve in (lane.memory, lane.busy):
                 rows.append([_GAP if share is None else floor + share * height for share in curve])
         top, labels = self._floor - TOP, scene.labels()
-        shapes = [
+        shapes: list[list[tuple[Sequence[float], Sequence[float]]]] = [
             [((a, a, b, b, _GAP), (0, top, top, 0, _GAP)) for a, b in scene.pauses],
             [((at, at, _GAP), (0, top, _GAP)) for at, _ in scene.cells],
             [((at, at, _GAP), (0, top, _GAP)) for at in scene.ooms],
         ]
         xs, ys = ([[v for shape in row for v in shape[axis]] for row in shapes] for axis in (0, 1))
-        footer = "".join(f"<div>{escape(line)}</div>" for line in lines) or _legend(scene)
+        footer = Answer(*lines)._repr_html_() if lines else _HINT
         ticks = {
             str(at).removesuffix(".0"): text for at, text in scene.ticks
         }  # as JavaScript would
@@ -143,7 +146,7 @@ class Chart:
     def _backdrop(self, scene: Scene, common: dict[str, Any]) -> Any:
         height = scene.lane_height
         floors = [self._floor - scene.floor(place) for place in range(len(scene.lanes))]
-        rows = [[y, y, y + height, y + height] for y in floors]
+        rows: list[list[float]] = [[y, y, y + height, y + height] for y in floors]
         if len(floors) == 1:
             rows.append([height / 2 - 0.75] * 2 + [height / 2 + 0.75] * 2)
         return bqplot.Lines(
@@ -166,15 +169,6 @@ class Chart:
             for name, value in traits.items():
                 setattr(widget, name, value)
         return True
-
-
-def _legend(scene: Scene) -> str:
-    names = zip((MEMORY, BUSY), scene.lanes[0].labels, strict=True)
-    keys = "".join(f'<span style="color:{color}">■</span> {name} &ensp;' for color, name in names)
-    return (
-        f'<div style="color:{GREY};font-size:11px;display:flex;justify-content:space-between;'
-        f'padding-right:{RIGHT}px"><span>{keys}</span><span>{escape(HINT)}</span></div>'
-    )
 
 
 def _array(values: Sequence[Any]) -> Any:

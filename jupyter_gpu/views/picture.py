@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby, pairwise
 
+from jupyter_gpu.views.answer import Answer
 from jupyter_gpu.views.scene import (
     BUSY,
     FIGURES_WIDTH,
@@ -34,7 +35,7 @@ def bundle(scene: Scene, lines: Sequence[str], plain: str) -> dict[str, str]:
     drawing = _svg(_WIDTH, scene, f"<style>{_STYLE}</style>{_figures(scene)}{_plot(scene)}")
     source = f"data:image/svg+xml;base64,{b64encode(drawing.encode()).decode()}"
     image = f'<img alt="Memory and utilization over time" width="{_WIDTH}" src="{source}">'
-    text = "".join(f"<div>{escape(line)}</div>" for line in lines)
+    text = Answer(*lines)._repr_html_() if lines else ""
     return {
         "text/html": f'<div class="jupyter-gpu-picture">{image}{text}</div>',
         "text/plain": plain,
@@ -74,10 +75,13 @@ def _figures(scene: Scene, ink: str = "") -> str:
             parts += _large(lane, top, ink)
             parts.append(_text(FIGURES_WIDTH, top + height / 2 + 4, "50%", "e s"))
         else:
-            parts += _small(lane, top + height // 2, ink)
+            parts += _small(lane, top + height // 2 + 2, ink)
         if place == 0 or height >= 48:
             parts.append(_text(FIGURES_WIDTH, top + 8, "100%", "e s"))
             parts.append(_text(FIGURES_WIDTH, top + height, "0", "e s"))
+    if len(scene.lanes) > 1:
+        memory, busy = scene.lanes[0].labels
+        parts += [_text(0, 11, memory, "s", MEMORY), _text(_COLUMN, 11, busy, "e s", BUSY)]
     base = scene.height - 8
     if scene.alert:
         parts.append(_text(0, base, _cut(scene.alert, 42), "b", PAUSE))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from html import escape
 
 from jupyter_gpu.monitor.readings import Gpu, Sample
-from jupyter_gpu.views.answer import Table
+from jupyter_gpu.views.answer import Answer, Table
 from jupyter_gpu.views.scene import GREY, MEMORY
 from jupyter_gpu.views.words import UNKNOWN, figure, size, used_of
 
@@ -34,7 +34,7 @@ def bundle(sample: Sample, notes: Sequence[str]) -> dict[str, str]:
     ]
     rows = [row for gpu in sample.gpus for row in _rows(gpu)]
     plain = Table(_HEADER, [row.cells for row in rows], words=range(_MEMORY))
-    text = "".join(f"<div>{escape(line)}</div>" for line in lines)
+    text = Answer(*lines)._repr_html_()
     return {
         "text/plain": "\n".join([plain.text(), *lines] if rows else lines),
         "text/html": f'<div class="jupyter-gpu-status">{_html(rows)}{text}</div>',

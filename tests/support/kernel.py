@@ -115,20 +115,22 @@ class Kernel:
     def start(self, code: str, **options: object) -> Run:
         return Run(self.client.execute(code, **{"stop_on_error": False, **options}))
 
-    def read_until(self, run: Run, condition: Callable[[Run], object]) -> Run:
-        deadline = time.monotonic() + PATIENCE_S
+    def read_until(
+        self, run: Run, condition: Callable[[Run], object], patience: float = PATIENCE_S
+    ) -> Run:
+        deadline = time.monotonic() + patience
         while not condition(run):
             left = deadline - time.monotonic()
             assert left > 0, f"waited in vain, with this output: {run.text}"
             run.messages.append(self.client.get_iopub_msg(timeout=left))
         return run
 
-    def finish(self, run: Run) -> Run:
+    def finish(self, run: Run, patience: float = PATIENCE_S) -> Run:
         def idle(message: dict) -> bool:
             ours = message["parent_header"].get("msg_id") == run.id
             return ours and message["content"].get("execution_state") == "idle"
 
-        self.read_until(run, lambda run: run.messages and idle(run.messages[-1]))
+        self.read_until(run, lambda run: run.messages and idle(run.messages[-1]), patience)
         while not run.reply:
             reply = self.client.get_shell_msg(timeout=PATIENCE_S)
             if reply["parent_header"]["msg_id"] == run.id:

@@ -1,0 +1,177 @@
+"""The live view in real JupyterLab and Notebook, in Chromium."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import NotebookPage, Server
+from tests.support.fake_nvml import FakeNvml
+from tests.support.kernel import wait_until
+from tests.support.relay import Relay
+
+pytestmark = pytest.mark.browser
+in_both = pytest.mark.parametrize("app", ["lab", "notebook"])
+expect.set_options(timeout=60_000)
+
+LOAD = "%load_ext jupyter_gpu\nimport os, time\nfrom pathlib import Path"
+WAIT = "while not os.path.exists({!r}): time.sleep(0.02)"
+PICTURE = ".jupyter-gpu-picture img"
+MEMORY_LINE = '.jupyter-gpu-chart path.line[style*="stroke: rgb(53, 132, 228)"]'
+
+# Twelve hours pass in ten seconds, with a sample for every few of the night's seconds.
+NIGHT = """%%gpu
+{wait}
+from jupyter_gpu import magics
+from jupyter_gpu.monitor import clock
+dusk = time.time()
+clock.now = lambda: dusk + (time.time() - dusk) * 4320
+magics._loaded[get_ipython()].sampler.subscribe(lambda sample: None, 0.001)
+for epoch in range(200):
+    time.sleep(0.05)
+    print(f"epoch {{epoch}} done", flush=True)
+Path({dawn!r}).touch()
+"""
+
+
+@pytest.fixture(scope="module")
+def card(nvml_library, tmp_path_factory):
+    return FakeNvml(nvml_library, tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture(scope="module")
+def server(card, tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"), card.env)
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="module")
+def server_without_bqplot(card, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "config/labconfig").mkdir(parents=True)
+    disabled = {"disabledExtensions": {"bqplot": True, "bqscales": True}}
+    (folder / "config/labconfig/page_config.json").write_text(json.dumps(disabled))
+    server = Server(folder, card.env)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A file that a cell waits for."""
+    yield tmp_path / "gate"
+    (tmp_path / "gate").touch()
+
+
+def busy(tab, server, app, *cells, url=""):
+    """Opens a notebook and leaves its last cell running."""
+    notebook = NotebookPage(tab, server, server.write([LOAD, *cells]), app, url)
+    for index in range(len(cells)):
+        notebook.run(index)
+    notebook.start(len(cells))
+    return notebook
+
+
+def expect_picture(output):
+    expect(output.locator(PICTURE)).to_be_visible()
+    expect(output.locator(PICTURE)).to_have_js_property("naturalWidth", 880)
+    expect(output).to_contain_text("peak memory")
+
+
+def expect_line_to_rise(output, card):
+    def height():
+        points = re.findall(
+            r"[\d.]+,([\d.]+)", output.locator(MEMORY_LINE).get_attribute("d") or ""
+        )
+        return round(100 - float(points[-1]) / 1.32) if points else None  # % of the lane
+
+    for share in (20, 80):
+        card.set(used_mib=15360 * share / 100)
+        expect(output).to_contain_text(f"{15 * share / 100:.1f} / 15.0 GiB")
+        wait_until(lambda share=share: height() == share, f"the line to reach {share}%")
+
+
+@in_both
+def test_the_line_moves_and_a_reopened_notebook_shows_the_picture(tab, server, card, gate, app):
+    notebook = busy(tab, server, app, f"%%gpu\n{WAIT.format(str(gate))}")
+    expect_line_to_rise(notebook.output(1), card)
+    expect(notebook.cell(1).locator(".jp-InputPrompt")).to_have_text("[*]:")
+    gate.touch()
+    notebook.finish()
+    expect_picture(notebook.output(1))
+
+    saved = notebook.save()
+    notebook.shut_down()
+    assert "widget-view" not in json.dumps(saved)
+    saved.cells[0].source += "\n# changed elsewhere, so no longer trusted"
+    (server.root / f"copy-{notebook.name}").write_text(json.dumps(saved))
+    reopened = NotebookPage(tab.context.new_page(), server, f"copy-{notebook.name}", app)
+    assert not reopened.page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(1).trusted")
+    expect_picture(reopened.output(1))
+    reopened.shut_down()
+
+
+def test_watch_draws_above_while_a_later_cell_runs(tab, server, card, gate):
+    notebook = busy(tab, server, "lab", "%gpu watch", WAIT.format(str(gate)))
+    expect_line_to_rise(notebook.output(1), card)
+    expect(notebook.output(1).locator(".bqplot")).to_contain_text("[3]")
+    gate.touch()
+    notebook.finish()
+    expect_picture(notebook.output(1))
+    notebook.shut_down()
+
+
+@in_both
+def test_every_epoch_is_there_after_a_night_offline(tab, server, gate, tmp_path, app):
+    relay, dawn = Relay(server.port), tmp_path / "dawn"
+    try:
+        cell = NIGHT.format(wait=WAIT.format(str(gate)), dawn=str(dawn))
+        notebook = busy(tab, server, app, cell, url=relay.url)
+        expect(notebook.output(1).locator(MEMORY_LINE)).to_be_attached()
+        before = server.log.read_text().count("Starting buffering")
+        relay.cut()
+        wait_until(lambda: server.log.read_text().count("Starting buffering") > before)
+        gate.touch()
+        wait_until(dawn.exists, timeout=120)
+        relay.mend()
+        expect_picture(notebook.output(1))
+        expect(notebook.output(1)).to_contain_text(re.compile(r"\d\d h.* · peak memory"))
+        printed = re.findall(r"epoch (\d+) done", notebook.output(1).inner_text())
+        assert printed == [str(epoch) for epoch in range(200)]
+        notebook.shut_down()
+    finally:
+        relay.close()
+
+
+@in_both
+def test_a_reload_in_mid_cell_ends_with_the_summary(tab, server, card, gate, app):
+    notebook = busy(tab, server, app, "pass", f"%%gpu\n{WAIT.format(str(gate))}")
+    expect(notebook.output(2).locator(MEMORY_LINE)).to_be_attached()
+    notebook.save()
+    tab.on("dialog", lambda dialog: dialog.accept())
+    tab.reload()
+    expect(notebook.cell(2)).to_contain_text("%%gpu")
+    gate.touch()
+    expect(notebook.output(2)).to_contain_text("peak memory")
+    expect(notebook.output(2).locator(MEMORY_LINE)).to_be_attached()
+    notebook.wait_for_kernel()
+    notebook.run(2)
+    expect_picture(notebook.output(2))
+    notebook.shut_down()
+
+
+@in_both
+def test_without_bqplot_the_figures_still_move(tab, server_without_bqplot, card, gate, app):
+    notebook = busy(tab, server_without_bqplot, app, f"%%gpu\n{WAIT.format(str(gate))}")
+    output = notebook.output(1)
+    for gib in (5, 7):
+        card.set(used_mib=gib * 1024)
+        expect(output.get_by_text(f"{gib}.0 / 15.0 GiB")).to_be_visible()
+    expect(output.get_by_text("Use --view picture")).to_be_visible()
+    expect(output.locator(MEMORY_LINE)).to_have_count(0)
+    gate.touch()
+    notebook.finish()
+    expect_picture(output)
+    notebook.shut_down()

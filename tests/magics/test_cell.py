@@ -1,0 +1,169 @@
+"""The live view of `%%gpu` and `%gpu watch`, as the messages that a front end gets."""
+
+import base64
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support import fake_nvml
+
+pytestmark = pytest.mark.kernel
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+SERVED = {"JPY_SESSION_NAME": "a.ipynb"}
+WAIT = "import os, time\nwhile not os.path.exists({0!r}): time.sleep(0.02)\nos.remove({0!r})"
+HISTORY = "from jupyter_gpu import magics\nhistory = magics._loaded[get_ipython()].sampler.history"
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A file that a cell waits for."""
+    return tmp_path / "gate"
+
+
+def texts(bundle):
+    """The words in a picture."""
+    svg = base64.b64decode(re.search(r"base64,([^\"]+)", bundle["text/html"])[1])
+    return [node.text for node in ElementTree.fromstring(svg).findall(".//{*}text")]
+
+
+def sent(words):
+    return lambda run: run.messages and words in str(run.messages[-1]["content"])
+
+
+@pytest.mark.parametrize("view", ["chart", "picture", "text"])
+def test_a_view_follows_the_card_and_ends_with_a_summary(kernel, nvml, gate, view):
+    nvml.set(utilization_percent=80)
+    run = kernel.start(
+        f"%%gpu --view {view}\nprint('in', flush=True)\n{WAIT.format(str(gate))}\n6 * 7"
+    )
+    kernel.read_until(run, lambda run: run.stdout)
+    for used, words in ((9216, "9.0 / 15.0 GiB"), (3072, "3.0 / 15.0 GiB"), (2048, "2.0 / 15.0")):
+        nvml.set(used_mib=used)
+        kernel.read_until(run, sent(words))
+    gate.touch()
+    assert kernel.finish(run).result == "42"
+    summary = r" s · peak memory 9.0 / 15.0 GiB · mean utilization 80% · energy 0.\d\d Wh"
+    assert re.search(summary, run.text)
+    assert bool(run.of("comm_open")) == (view == "chart")
+    assert run.stdout == "in\n"
+    if view != "text":
+        (final,) = run.displays
+        assert WIDGET not in final
+        assert {"Tesla T4", "9.0 / 15.0 GiB"} <= set(texts(final))
+    assert kernel.listen(1.2) == []
+
+
+@pytest.mark.parametrize(
+    ("env", "takes_input", "chart"),
+    [
+        (SERVED, True, True),
+        (SERVED, False, False),
+        ({}, True, False),
+        ({**SERVED, "COLAB_RELEASE_TAG": "1"}, True, False),
+        ({**SERVED, "KAGGLE_KERNEL_RUN_TYPE": "Interactive"}, True, False),
+    ],
+)
+def test_auto_picks_the_chart_only_on_a_jupyter_server(start_kernel, nvml, env, takes_input, chart):
+    run = start_kernel({**nvml.env, **env}).run("%%gpu\npass", allow_stdin=takes_input)
+    assert (WIDGET in run.of("display_data")[0]["data"]) == chart
+
+
+def test_config_sets_the_default_and_an_option_overrides_it(kernel):
+    kernel.run("%config JupyterGPU.view = 'text'")
+    assert "peak memory" in kernel.run("%%gpu\npass").stderr
+    assert kernel.run("%%gpu --view picture\npass").stderr == ""
+    assert "is not an interval" in kernel.run("%config JupyterGPU.interval = 0", check=False).text
+
+
+def test_the_chart_turns_on_colabs_widget_manager(kernel):
+    kernel.run(
+        """
+        import sys, threading
+        from types import SimpleNamespace as NS
+        calls = []
+        enable = lambda: calls.append(threading.current_thread().name)
+        sys.modules["google"] = NS()
+        sys.modules["google.colab"] = NS(output=NS(enable_custom_widget_manager=enable))
+        """
+    )
+    kernel.run("%%gpu\npass")
+    assert kernel.value("calls") == []
+    assert kernel.run("%%gpu --view chart\npass").of("comm_open")
+    assert kernel.value("calls") == ["MainThread"]
+
+
+def test_fifty_runs_leak_no_widget(kernel):
+    alive, counts = set(), []
+    for _ in range(50):
+        run = kernel.run("%%gpu --view chart\npass")
+        alive |= {content["comm_id"] for content in run.of("comm_open")}
+        alive -= {content["comm_id"] for content in run.of("comm_close")}
+        counts.append(len(alive))
+    assert counts[0] > 0
+    assert set(counts) == {counts[0]}
+
+
+def test_ooms_and_pauses_are_marked(kernel, gate):
+    kernel.run(HISTORY)
+    body = f"history.mark('pause', 'too hot')\n{WAIT.format(str(gate))}\nhistory.mark('resume')"
+    run = kernel.start(f"%%gpu\n{body}\nraise RuntimeError('CUDA out of memory.')")
+    kernel.read_until(run, sent("Paused: too hot"))
+    gate.touch()
+    assert not kernel.finish(run).ok
+    assert "1 OOM · paused " in run.text
+    assert {"OOM", "paused"} <= set(texts(run.displays[0]))
+
+
+def test_faults_in_the_monitor_never_break_the_cell(kernel, nvml, gate):
+    kernel.run("import sys; sys.modules['bqplot'] = None")
+    run = kernel.start(f"%%gpu --view chart\n{WAIT.format(str(gate))}\n'fine'")
+    kernel.read_until(run, sent("1.0 / 15.0 GiB"))
+    nvml.fail(fake_nvml.GPU_IS_LOST, gpu=0)
+    kernel.read_until(run, sent("not answering"))
+    nvml.hang()
+    gate.touch()
+    assert kernel.finish(run).result == "'fine'"
+    assert "showing a picture" in run.stderr
+    assert "peak memory 1.0 / 15.0 GiB" in run.text
+    assert kernel.run("%%gpu\n'still fine'").result == "'still fine'"
+
+
+def test_only_this_kernels_cards_are_shown_and_their_names_stay_text(start_kernel, nvml):
+    nvml.load("t4", copies=4).set(2, name="<i>&\x07T4")
+    visible = ",".join(nvml.gpus[index]["uuid"] for index in (1, 2))
+    run = start_kernel({**nvml.env, "CUDA_VISIBLE_DEVICES": visible}).run("%%gpu\npass")
+    titles = [text for text in texts(run.displays[0]) if "T4" in text]
+    assert titles == ["1 · Tesla T4", "2 · <i>&T4"]
+
+
+def test_captured_output_holds_only_the_last_picture(kernel):
+    assert not kernel.run("%%capture got\n%%gpu --view chart\npass").displays
+    (bundle,) = kernel.value("[output.data for output in got.outputs]")
+    assert "Peak memory" in texts(bundle)
+
+
+def test_the_picture_returns_after_clear_output(kernel):
+    if kernel.value("__import__('ipykernel').version_info[:2]") < (6, 23):
+        pytest.skip("this ipykernel does not announce clear_output")
+    run = kernel.run("%%gpu\nfrom IPython.display import clear_output\nclear_output()")
+    kinds = [message["msg_type"] for message in run.messages]
+    assert "display_data" in kinds[kinds.index("clear_output") :]
+
+
+def test_watch_follows_cells_and_is_silent_between_them(kernel, nvml, gate):
+    (shown,) = kernel.run("%gpu watch --view chart").of("display_data")
+    assert kernel.listen(1.2) == []
+    nvml.set(used_mib=4096)
+    for _ in range(2):
+        run = kernel.start(WAIT.format(str(gate)))
+        kernel.read_until(run, sent(WIDGET))
+        gate.touch()
+        last = kernel.finish(run).of("update_display_data")[-1]
+        assert last["transient"] == shown["transient"]
+        assert WIDGET not in last["data"]
+        assert f"[{run.reply['execution_count']}]" in texts(last["data"])
+    assert "peak memory 4.0 / 15.0 GiB" in kernel.run("%gpu watch --stop").text
+    assert not kernel.run("pass").displays
+    assert kernel.run("%gpu watch --stop").stdout == "Nothing is being watched.\n"
