@@ -74,16 +74,17 @@ def test_why_is_my_gpu_slow(kernel, nvml):
     assert "mean utilization 98%" in kernel.run(loop.format(0)).text.splitlines()[-1]
 
 
-def test_heat_a_leak_and_a_neighbour(start_kernel, nvml):
+def test_heat_a_leak_and_a_neighbour(start_kernel, nvml, tmp_path):
     kernel, neighbour = start_kernel(nvml.env), start_kernel({"JPY_SESSION_NAME": "theirs.ipynb"})
     kernel.run(SOONER)
     cell = "%%gpu --view text --interval 0.2\nimport time; time.sleep(3.5)"
     ours = on_card(pid_of(kernel), 1000)
     nvml.set(utilization_percent=99, temperature_c=88, processes=[ours])
     nvml.set(clock_event_reasons=["sw_thermal_slowdown"])
-    run = kernel.start(cell)
+    done = tmp_path / "done"
+    run = kernel.start(f"{cell}; open({str(done)!r}, 'w').close()")
     began = time.monotonic()
-    while not kernel.client.shell_channel.msg_ready():
+    while not done.exists():
         nvml.set(used_mib=1000 + round(200 * (time.monotonic() - began)))
         time.sleep(0.05)
     last = kernel.finish(run).text.splitlines()[-1]
