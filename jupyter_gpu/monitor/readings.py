@@ -48,6 +48,8 @@ class Gpu:
     @property
     def usable(self) -> Gpu | Slice:
         """Whose memory this process draws on: its MIG slice if it has one, or else the card."""
+        if not self.slices:  # the usual case, and asked for every point of a chart
+            return self
         return next((part for part in self.slices if part.visible), self)
 
     def as_json(self) -> dict[str, object]:

@@ -26,9 +26,9 @@ from jupyter_gpu.views.scene import (
     Scene,
 )
 
-# Python is not told when the page fails to draw a widget, so the way out is always on show.
+# Python is not told when the page fails to draw a widget, so the page itself hides this or not.
 _HINT = (
-    f'<div style="color:{GREY};font-size:11px;text-align:right;padding-right:{RIGHT}px">'
+    '<div class="jupyter-gpu-hint">'
     "No chart? Use --view picture, or install this kernel's bqplot on the Jupyter server.</div>"
 )
 
@@ -40,6 +40,7 @@ _STYLE = f"""<style>
 .jupyter-gpu-chart .bqplot .axis .tick text {{fill: {GREY} !important}}
 .jupyter-gpu-chart .bqplot .axis .tick text {{transform: translateY(6px)}}
 .jupyter-gpu-chart .bqplot svg {{background: none !important}}
+.jupyter-gpu-chart:has(.bqplot path.line) .jupyter-gpu-hint {{display: none}}
 </style>"""
 _GAP = float("nan")
 

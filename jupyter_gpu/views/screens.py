@@ -7,6 +7,7 @@ import sys
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import metadata
 from typing import TYPE_CHECKING, Any, Protocol
 
 from IPython.core.displaypub import CapturingDisplayPublisher
@@ -51,7 +52,15 @@ def automatic(shell: InteractiveShell) -> str:
         return "text"
     # jupyter_server sets the variable. nbclient may inherit it, but it takes no input.
     served = "JPY_SESSION_NAME" in os.environ and getattr(kernel, "_allow_stdin", True)
-    return "chart" if served and not (on_colab() or on_kaggle()) else "picture"
+    return "chart" if served and not (on_colab() or on_kaggle() or _old_widgets()) else "picture"
+
+
+def _old_widgets() -> bool:
+    """JupyterLab 4 draws nothing of ipywidgets 7, not even the figures."""
+    try:
+        return metadata.version("ipywidgets").startswith("7.")
+    except metadata.PackageNotFoundError:
+        return True
 
 
 def _started_by_a_console() -> bool:

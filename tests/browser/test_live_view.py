@@ -97,6 +97,7 @@ def expect_line_to_rise(output, card):
 def test_the_line_moves_and_a_reopened_notebook_shows_the_picture(tab, server, card, gate, app):
     notebook = busy(tab, server, app, f"%%gpu\n{WAIT.format(str(gate))}")
     expect_line_to_rise(notebook.output(1), card)
+    expect(notebook.output(1).get_by_text("Use --view picture")).to_be_hidden()
     expect(notebook.cell(1).locator(".jp-InputPrompt")).to_have_text("[*]:")
     gate.touch()
     notebook.finish()

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from importlib import metadata
 from xml.etree import ElementTree
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support import fake_nvml
 pytestmark = pytest.mark.kernel
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+OLD_WIDGETS = metadata.version("ipywidgets").startswith("7.")
 SERVED = {"JPY_SESSION_NAME": "a.ipynb"}
 WAIT = "import os, time\nwhile not os.path.exists({0!r}): time.sleep(0.02)\nos.remove({0!r})"
 HISTORY = "from jupyter_gpu import magics\nhistory = magics._loaded[get_ipython()].sampler.history"
@@ -67,7 +69,7 @@ def test_a_view_follows_the_card_and_ends_with_a_summary(kernel, nvml, gate, vie
 )
 def test_auto_picks_the_chart_only_on_a_jupyter_server(start_kernel, nvml, env, takes_input, chart):
     run = start_kernel({**nvml.env, **env}).run("%%gpu\npass", allow_stdin=takes_input)
-    assert (WIDGET in run.of("display_data")[0]["data"]) == chart
+    assert (WIDGET in run.of("display_data")[0]["data"]) == (chart and not OLD_WIDGETS)
 
 
 def test_config_sets_the_default_and_an_option_overrides_it(kernel):
@@ -145,7 +147,7 @@ def test_captured_output_holds_only_the_last_picture(kernel):
 
 
 def test_the_picture_returns_after_clear_output(kernel):
-    if kernel.value("__import__('ipykernel').version_info[:2]") < (6, 23):
+    if "_hooks" not in kernel.value("get_ipython().display_pub.clear_output.__code__.co_names"):
         pytest.skip("this ipykernel does not announce clear_output")
     run = kernel.run("%%gpu\nfrom IPython.display import clear_output\nclear_output()")
     kinds = [message["msg_type"] for message in run.messages]

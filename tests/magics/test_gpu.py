@@ -81,7 +81,7 @@ def test_help_completion_and_mistakes(kernel):
 
 
 def test_loading_is_light_and_unloading_leaves_nothing(nvml, start_kernel):
-    kernel = start_kernel({**nvml.env, "JPY_SESSION_NAME": "a.ipynb"}, load=False)
+    kernel = start_kernel(nvml.env, load=False)
     kernel.run(
         """
         import sys, threading
@@ -106,7 +106,7 @@ def test_loading_is_light_and_unloading_leaves_nothing(nvml, start_kernel):
     assert nvml.calls() == []
     heavy = "{'torch', 'bqplot', 'pandas', 'numpy', 'ipywidgets', 'pynvml'}"
     assert kernel.value(f"sorted({heavy} & set(sys.modules))") == []
-    runs = []
+    runs = [kernel.run("%config JupyterGPU.view = 'chart'")]
     for cell in ("%gpu watch", "%%gpu\npass", "%reload_ext jupyter_gpu", "%gpu watch", "%%gpu\n1"):
         runs.append(kernel.run(cell))
     assert not kernel.value("'torch' in sys.modules")
