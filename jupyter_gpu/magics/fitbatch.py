@@ -5,14 +5,16 @@ from __future__ import annotations
 from argparse import Namespace
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any
-
-from IPython.core.error import UsageError
+from typing import TYPE_CHECKING, Any
 
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.options import Parser, checked, count
+from jupyter_gpu.monitor.snapshot import free_before_spilling
 from jupyter_gpu.units import parse_amount
+
+if TYPE_CHECKING:
+    from jupyter_gpu.fitting.fit import Engine
 
 _MANUAL = """Trains through out-of-memory errors, in micro-batches with the whole batch's gradient.
 
@@ -22,7 +24,7 @@ The cell needs no changes. Afterwards, %fitbatch tells what was done.
 
 
 def install(extension: Extension) -> None:
-    last: Any = None
+    last: Engine | None = None
 
     def make(line: str, shared: dict[str, Any]) -> _Fitted:
         nonlocal last
@@ -43,37 +45,30 @@ def _parser(extension: Extension) -> Parser:
     parser = cell_parser(extension, "%%fitbatch")
     add = parser.add_argument
     add("--micro-batch", type=count, metavar="N", help="start split, at this size")
-    add("--max-memory", type=checked(_amount), metavar="AMOUNT", help="a budget: 6GB or 80%%")
-    add("--exact", action="store_true", help="refuse rather than change the result")
-    add("--batch-size", type=count, metavar="N", help="rerun the cell with smaller batch sizes")
+    add("--max-memory", type=checked(parse_amount), metavar="AMOUNT", help="a budget: 6GB or 80%%")
+    add("--exact", action="store_true", help="keep BatchNorm on the whole batch")
+    add("--batch-size", type=count, metavar="N", help="define micro_batch_size and accumulation_steps")
     return parser
 
 
-def _amount(text: str) -> str:
-    parse_amount(text)
-    return text
+def _engine(extension: Extension, options: Namespace) -> Engine:
+    from jupyter_gpu.fitting.fit import Engine, Options  # imports torch
 
-
-def _engine(extension: Extension, options: Namespace) -> Any:
-    from jupyter_gpu.fitting import fitbatch  # imports torch
-
-    try:
-        return fitbatch(
-            micro_batch=options.micro_batch,
-            max_memory=options.max_memory,
-            exact=options.exact,
-            batch_size=options.batch_size,
-            namespace=extension.shell.user_ns,
-            on_oom=lambda: extension.sampler.history.mark("oom"),
-        )
-    except ValueError as error:
-        raise UsageError(f"%%fitbatch: {error}") from None
+    shell: Any = extension.shell
+    engine = Engine(
+        Options(options.micro_batch, options.max_memory, options.exact, options.batch_size),
+        cell=extension.cell_magics.source,
+        on_oom=lambda: extension.sampler.history.mark("oom"),
+        spill_guard=free_before_spilling,
+    )
+    engine.retry_from(shell.user_ns, own_names=True)
+    return engine
 
 
 class _Fitted:
     """The engine inside the view, which stays open while the engine has the cell run again."""
 
-    def __init__(self, engine: Any, monitored: Monitored) -> None:
+    def __init__(self, engine: Engine, monitored: Monitored) -> None:
         self._engine = engine
         self._monitored = monitored
         self._again = False

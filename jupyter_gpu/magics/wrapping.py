@@ -50,6 +50,7 @@ class CellMagics:
         self._shell = shell
         self._cleanup = cleanup
         self._magics: dict[str, CellMagic] = {}
+        self.source = ""  # the code of the cell whose magics are being made
         self._run_nodes: Callable[..., Awaitable[Any]] = shell.run_ast_nodes
         self._show_traceback: Callable[..., None] = shell.showtraceback
         cleanup.enter_context(_patched(shell, "run_ast_nodes", self._run_ast_nodes))
@@ -133,6 +134,7 @@ class CellMagics:
 
         try:
             try:
+                self.source = "\n".join(map(ast.dump, nodes))
                 managers = self._make(calls)
             except Exception as bad_option:
                 result.error_in_exec = bad_option
@@ -158,6 +160,7 @@ class CellMagics:
         """The magic below another one, or called through `run_cell_magic`."""
         shell: Any = self._shell
         calls, head, body = self._split(cell.splitlines(keepends=True))
+        self.source = cell
         managers = self._make([(name, line), *calls])
         source = "\n" * (len(head) + 1) + shell.transform_cell("".join(body))
         filename = shell.compile.cache(source, shell.execution_count)

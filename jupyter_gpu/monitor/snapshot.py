@@ -28,6 +28,12 @@ def _with_torch(gpu: Gpu) -> Gpu:
     )
 
 
+def free_before_spilling(cuda_index: int) -> int | None:
+    """The card's own free bytes, if its driver would go on in system RAM rather than fail."""
+    spilling = [gpu for gpu in read_gpus() if gpu.wddm and gpu.cuda_index == cuda_index]
+    return spilling[0].memory_free if spilling else None
+
+
 def on_colab() -> bool:
     return "google.colab" in sys.modules or "COLAB_RELEASE_TAG" in os.environ
 

@@ -1,0 +1,1 @@
+"""The engine behind `%%fitbatch`. It knows nothing of IPython or the monitor."""

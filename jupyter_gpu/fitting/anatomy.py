@@ -1,0 +1,144 @@
+"""What a model is made of, kept in a form that is quick to look through on every call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from itertools import chain
+from operator import is_, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jupyter_gpu.fitting import internals
+from jupyter_gpu.fitting.ambient import GENERATORS
+
+_values = methodcaller("values")
+_LIBRARY_HOOKS = ("torch.nn.utils", "transformers.", "accelerate.", "peft.")
+_SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP"} | dict.fromkeys(
+    ("DeepSpeedEngine", "PipelineEngine"), "DeepSpeed"
+)
+_DRAWING = (
+    nn.RReLU, nn.MultiheadAttention, nn.RNNBase, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d,
+)  # fmt: skip
+
+
+def values_of(dictionaries: Iterable[Any]) -> list[Any]:
+    return list(chain.from_iterable(map(_values, dictionaries)))
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """torch.nn's own layers keep no Python state and draw from torch's generators only."""
+    return type(module).__module__.startswith("torch.nn.modules.") and "forward" not in vars(module)
+
+
+def _is_users(hook: Any) -> bool:
+    hook = getattr(hook, "func", hook)
+    return not (getattr(hook, "__module__", None) or "").startswith(_LIBRARY_HOOKS)
+
+
+class Anatomy:
+    """Holds the model's parts but not the model, so that it can be cached under a weak key."""
+
+    def __init__(self, root: nn.Module) -> None:
+        modules = list(root.modules())
+        kinds = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__}
+        self.descendants = modules[1:]
+        self._children = [d for d in map(internals.children_of, modules) if len(d)]
+        self._known_children = values_of(self._children)
+        self._weights = [d for d in map(internals.parameters_of, modules) if len(d)]
+        self._own_hooks = (*internals.hooks_of(root), *internals.global_hooks())
+        self._inner_hooks = [d for m in self.descendants for d in internals.hooks_of(m)]
+        if self.descendants:
+            self._inner_hooks += internals.global_hooks()
+        self.inner_attributes = [vars(module) for module in self.descendants]
+        self.root_is_custom = not _is_stock(root)
+        self.inner_custom = [vars(m) for m in self.descendants if not _is_stock(m)]
+        self.is_custom = self.root_is_custom or bool(self.inner_custom)
+        self.may_draw = self.is_custom or any(
+            isinstance(m, _DRAWING) or "Dropout" in type(m).__name__ for m in modules
+        )
+        # (position among the modules, its buffers, whether they rest in eval mode)
+        self.buffers = [
+            (index, internals.buffers_of(module), _is_stock(module))
+            for index, module in enumerate(modules)
+            if len(internals.buffers_of(module))
+        ]
+        custom = [
+            (index, key, value)
+            for index, attributes in enumerate(self.custom_attributes(root))
+            for key, value in attributes.items()
+            if key not in internals.MODULE_KEYS
+        ]
+        self.generators = [value for *_, value in custom if isinstance(value, GENERATORS)]
+        self.containers = [(i, key) for i, key, value in custom if type(value) in (list, dict, set)]
+        self.is_model = bool(self._weights) and not any(
+            base.__module__.startswith("torchmetrics") for base in type(root).__mro__
+        )
+        self.sharded = next((_SHARDED[kind] for kind in kinds if kind in _SHARDED), None)
+        if any(type(w).__name__ == "DTensor" or hasattr(w, "ds_id") for w in self.weights()):
+            self.sharded = self.sharded or "FSDP or DeepSpeed"
+        self.is_wrapper = "DistributedDataParallel" in kinds
+        self.is_compiled = "OptimizedModule" in kinds or any(
+            vars(module).get("_compiled_call_impl") for module in modules
+        )
+        # Learnt from earlier calls:
+        self._seen: set[bool] = set()  # the values of `training` that it was called with
+        self.sites: dict[Any, Any] = {}
+        self.groups: dict[tuple[int, ...], nn.Module] = {}
+        self.moving: set[int] = set()  # large buffers that a forward changes, by position
+        self.bulky: set[tuple[int, str]] = set()  # attributes that get a large tensor each call
+        self.changes_inputs = False
+
+    def is_new(self, root: nn.Module) -> bool:
+        """True the first time that it is asked in training mode, and in eval mode."""
+        if root.training in self._seen:
+            return False
+        self._seen.add(root.training)
+        return True
+
+    def is_current(self) -> bool:
+        children = values_of(self._children)
+        known = self._known_children
+        return len(children) == len(known) and all(map(is_, children, known))
+
+    def custom_attributes(self, root: nn.Module) -> list[dict[str, Any]]:
+        return [vars(root), *self.inner_custom] if self.root_is_custom else self.inner_custom
+
+    def weights(self) -> list[Tensor]:
+        return [weight for weight in values_of(self._weights) if weight is not None]
+
+    def has_own_hooks(self) -> bool:
+        return any(self._own_hooks) and any(map(_is_users, values_of(self._own_hooks)))
+
+    def has_inner_hooks(self) -> bool:
+        return any(self._inner_hooks) and any(map(_is_users, values_of(self._inner_hooks)))
+
+    def computed_weights(self, root: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+        """Tensors on the modules that have a graph, as under DataParallel or functional_call."""
+        return [
+            (home, key, value)
+            for home in (vars(root), *self.inner_attributes, *self._weights)
+            if isinstance(home, dict)
+            for key, value in home.items()
+            if isinstance(value, Tensor) and value.grad_fn is not None
+        ]
+
+
+_cache: dict[int, tuple[weakref.ref[nn.Module], Anatomy]] = {}
+
+
+def anatomy_of(module: nn.Module) -> Anatomy:
+    key = id(module)
+    known = _cache.get(key)
+    if known and known[0]() is module and known[1].is_current():
+        return known[1]
+    with torch.no_grad():
+        anatomy = Anatomy(module)
+    _cache[key] = weakref.ref(module, lambda _: _cache.pop(key, None)), anatomy
+    return anatomy
+
+
+def forget_anatomies() -> None:
+    _cache.clear()

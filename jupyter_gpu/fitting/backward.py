@@ -1,0 +1,173 @@
+"""`backward` and `autograd.grad`: plain while memory suffices, and otherwise from the tape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import graph, internals, lazy, redo, replay, tape
+from jupyter_gpu.fitting.errors import is_oom, refuse
+from jupyter_gpu.fitting.fitter import Fitter
+from jupyter_gpu.fitting.journal import Journal
+from jupyter_gpu.fitting.rescue import Rescue, Written, calls_in
+from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref, Tape
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Sequence) else [value]
+
+
+def _source(tensor: Tensor) -> Ref | Held:
+    return tape.label_of(tensor) or Held(tensor, internals.version(tensor))
+
+
+class Backward:
+    def __init__(self, recorded: Tape, rescue: Rescue, fitter: Fitter, journal: Journal) -> None:
+        self._tape, self._rescue, self._fitter, self._journal = recorded, rescue, fitter, journal
+        self.distributed = False  # then a gradient that was written has also been sent
+
+    def accumulate(
+        self,
+        real: Callable[..., None],
+        tensors: Any,
+        seeds: Any,
+        retain: bool | None,
+        create: bool,
+        inputs: Any,
+    ) -> None:
+        self._fitter.settle()
+        roots = [tensors] if type(tensors) is Tensor else lazy.real(_listed(tensors))
+        if not self._tape.calls or not all(isinstance(root, Tensor) for root in roots):
+            real(roots, seeds, retain, create, inputs=inputs)
+            self._journal.steps += 1
+            return
+        sources = list(map(_source, roots))
+        entries = tape.closure(sources)
+        written = Written(entries)
+        _, calls, error = self._try(
+            entries, inputs, lambda: real(roots, seeds, retain, create, inputs=inputs)
+        )
+        if error is not False:
+            leaves, reentrant = self._leaves(roots, calls, inputs, error)
+
+            def finish(new: list[Tensor], changed: bool) -> None:
+                undo = (changed or reentrant) and not self.distributed
+                left = written.remaining(leaves, undo)
+                if left is None or (reentrant and written.added_to()):
+                    why = "it cannot tell which gradients the failed backward has already added to."
+                    raise refuse(None, why + " Start with --micro-batch N.")
+                if left:
+                    with _wanting(left):
+                        real(new, seeds, False, create, inputs=left)
+
+            self._rescue.redo(entries, roots, sources, finish, error)
+        self._journal.steps += 1
+        self._finished(entries, calls, create if retain is None else retain)
+
+    def gradients(self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        self._fitter.settle()
+        options |= dict(zip(("grad_outputs", "retain_graph", "create_graph"), args, strict=False))
+        if len(args) > 3 or isinstance(inputs, dict):
+            return real(outputs, inputs, *args, **options_without(options, args))
+        roots, wrt, options = lazy.real((_listed(outputs), _listed(inputs), options))
+        if not self._tape.calls or not all(isinstance(tensor, Tensor) for tensor in roots + wrt):
+            return real(roots, wrt, **options)
+        create, retain = options.get("create_graph", False), options.get("retain_graph")
+        function = functools.partial(_gradients, real)
+        entry = Operation(function, (roots, wrt), options) if create else None
+        sources = list(map(_source, roots + wrt))
+        entries = tape.closure(sources)
+        since = internals.next_sequence_number()
+        result, calls, error = self._try(entries, wrt, lambda: real(roots, wrt, **options))
+        if error is not False:
+            result = self._rescue.redo(
+                entries,
+                roots,
+                sources,
+                lambda new, _: function(new[: len(roots)], new[len(roots) :], **options),
+                error,
+            )
+        if entry:
+            entry.is_scalar = False
+            if tape.attach(entry, entry.results(result, ()), since):
+                self._tape.add(entry)
+        # Only the nodes between the outputs and the inputs have run.
+        reached = {e.order for e in tape.closure(sources[len(roots) :])}
+        entries = [e for e in entries if e.order not in reached]
+        self._finished(entries, calls_in(entries), create if retain is None else retain)
+        return result
+
+    def _try(
+        self, entries: list[Entry], inputs: Any, run: Callable[[], Any]
+    ) -> tuple[Any, list[ModelCall], Any]:
+        """The result, the calls, and False, or else the OOM (None for one before the backward)."""
+        calls = calls_in(entries)
+        try:
+            if not any(call.site.pressed for call in calls):
+                return run(), calls, False
+            if any(call.dropped for call in calls):
+                return None, calls, None
+            # Two device threads must not replay at once: both would set the generators.
+            with _wanting(inputs), torch.autograd.set_multithreading_enabled(False):
+                return run(), calls, False
+        except graph.Dropped:
+            return None, calls, None
+        except RuntimeError as error:
+            if not is_oom(error):
+                raise
+            return None, calls, error
+
+    def _leaves(
+        self, roots: list[Tensor], calls: list[ModelCall], inputs: Any, error: Any
+    ) -> tuple[list[Tensor], bool]:
+        """The leaves that are to get a gradient, and whether a reentrant checkpoint hides some."""
+        nodes = graph.walk(root.grad_fn for root in roots)
+        reentrant = any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes)
+        if inputs is not None:
+            if not all(isinstance(tensor, Tensor) and tensor.is_leaf for tensor in _listed(inputs)):
+                raise refuse(error, "backward(inputs=...) names a tensor that is not a leaf.")
+            return _listed(inputs), reentrant
+        hidden = [w for call in calls for w in call.call.weights if reentrant and w.is_leaf]
+        return [x for x in graph.leaves_of([*roots, *hidden]) if x.requires_grad], reentrant
+
+    def _finished(self, entries: list[Entry], calls: list[ModelCall], kept: bool) -> None:
+        for call in calls:
+            site = call.site
+            site.succeeded()
+            if site.defer is False and call.plan.cuts and not kept:
+                site.defer = redo.ends_in_known_loss(entries) and not call.plan.layout.terms  # type: ignore[union-attr]
+                site.early = site.early if site.early is None else site.early or site.defer
+        if not kept:
+            self._rescue.cause = None if not self._tape.calls[1:] else self._rescue.cause
+            for entry in entries:
+                if not entry.released:
+                    entry.release()
+
+
+def options_without(options: dict[str, Any], args: Sequence[Any]) -> dict[str, Any]:
+    named = ("grad_outputs", "retain_graph", "create_graph")[: len(args)]
+    return {key: value for key, value in options.items() if key not in named}
+
+
+def _gradients(real: Callable[..., Any], roots: Any, wrt: Any, **options: Any) -> Any:
+    with _wanting(wrt):
+        return real(roots, wrt, **options)
+
+
+class _wanting:
+    """Tells split calls the only leaves that a backward asks for."""
+
+    def __init__(self, inputs: Any) -> None:
+        tensors = [] if inputs is None else _listed(inputs)
+        known = tensors and all(isinstance(tensor, Tensor) for tensor in tensors)
+        self._ids = set(map(id, tensors)) if known else None
+
+    def __enter__(self) -> None:
+        replay.wanted = self._ids
+
+    def __exit__(self, *_: object) -> None:
+        replay.wanted = None

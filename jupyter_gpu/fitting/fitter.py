@@ -1,0 +1,277 @@
+"""Runs one model call in the cheapest way that fits, and tries a thriftier one after an OOM."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from jupyter_gpu.fitting import engagement, graph, host, internals, memory, notices, recompute
+from jupyter_gpu.fitting.anatomy import anatomy_of
+from jupyter_gpu.fitting.budget import Budget
+from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.errors import CannotSplit, classify, clear_frames, is_oom, reason_of, refuse
+from jupyter_gpu.fitting.journal import Journal
+from jupyter_gpu.fitting.memory import Shortage
+from jupyter_gpu.fitting.outcome import Outcome
+from jupyter_gpu.fitting.planning import Planning
+from jupyter_gpu.fitting.replay import NoRoomForOutputs
+from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site, Thrift
+from jupyter_gpu.fitting.snapshot import Snapshot
+from jupyter_gpu.fitting.split import Split
+from jupyter_gpu.fitting.undo import Replaced, Undo
+
+_T = TypeVar("_T")
+MOST_ATTEMPTS = 20
+_MOST_DOUBTFUL = 3  # for errors that may have nothing to do with memory
+
+
+class Hints(NamedTuple):
+    lean: bool = False  # keep no activations, even if they would fit
+    defer: bool | None = None  # whether to return placeholders; None leaves it to experience
+    whole: Thrift | None = None  # for a call that cuts would change: run it whole, in this way
+    parent: Site | None = None  # of the call that this one is a part of
+
+
+_NO_HINTS = Hints()
+
+
+class Fitter:
+    def __init__(
+        self,
+        planning: Planning,
+        journal: Journal,
+        budget: Budget,
+        relieve: Callable[[graph.Freed], object],
+    ) -> None:
+        """`relieve` frees the activations of earlier calls that still wait for their backward."""
+        self.planning, self._journal, self._budget = planning, journal, budget
+        self._relieve = relieve
+        self.waiting: Outcome | None = None
+        self.managing = False  # whether the running forward is anything but the plain one
+
+    def settle(self) -> None:
+        """Finishes a call that has so far returned only placeholders."""
+        waiting, self.waiting = self.waiting, None
+        if waiting:
+            waiting.settle()
+
+    def plainly(self, call: Call) -> Any:
+        if not self._budget.active:
+            return call.original()
+        with self._budget.around(call.devices()):
+            return call.original()
+
+    def run(self, call: Call, site: Site, hints: Hints = _NO_HINTS) -> tuple[Any, Plan]:
+        if site.pressed or hints is not _NO_HINTS:
+            self.planning.look_for_room(call, site)
+            return self._persist(call, site, hints, functools.partial(self._execute, hints))
+        try:
+            return self.plainly(call), PLAIN
+        except RuntimeError as error:
+            if not is_oom(error):
+                raise
+            self._learn(call, site, hints, PLAIN, error)
+            first = error
+        return self._persist(call, site, hints, functools.partial(self._execute, hints), first)
+
+    def _persist(
+        self,
+        call: Call,
+        site: Site,
+        hints: Hints,
+        attempt: Callable[[Call, Site, Plan], _T],
+        first: BaseException | None = None,
+        plan: Plan | None = None,
+    ) -> tuple[_T, Plan]:
+        reason = "memory still ran out after every smaller size was tried."
+        was_managing, self.managing = self.managing, True
+        try:
+            for count in range(MOST_ATTEMPTS):
+                try:
+                    plan = plan or self.planning.plan(call, site, hints.lean, hints.whole, hints.parent)
+                    return attempt(call, site, plan), plan
+                except (CannotSplit, recompute.StartOver) as signal:
+                    if isinstance(signal, CannotSplit):
+                        self.planning.rule_out(call, site, plan, str(signal))
+                    clear_frames(signal)
+                    self._rewind(call, first)
+                except NoRoomForOutputs as signal:
+                    first = first or signal.error
+                    self._journal.oom(signal.error, "forward", call.name)
+                    clear_frames(signal)
+                    if hints.parent or site.spill:
+                        reason = f"the outputs of {call.name} for the whole batch do not fit."
+                        break
+                    site.spill = True
+                    self._rewind(call, first)
+                except RuntimeError as error:
+                    if not is_oom(error):
+                        raise
+                    first = first or error
+                    if classify(error) == "ambiguous" and count >= _MOST_DOUBTFUL:
+                        break
+                    if not self._learn(call, site, hints, plan or PLAIN, error):
+                        reason = notices.exhausted(call, plan or PLAIN, self.planning.exact)
+                        break
+                    if hints.whole and plan and not plan.cuts:
+                        raise  # whoever asked for that has other ways
+                plan = None
+        except BaseException as error:
+            if first and error is not first and (why := reason_of(error)):
+                raise refuse(first, why) from None
+            raise
+        finally:
+            self.managing = was_managing
+        if first and hints.parent:
+            raise first
+        raise refuse(first, reason) from None
+
+    def _rewind(self, call: Call, error: BaseException | None) -> None:
+        obstacle = call.obstacle()
+        if internals.collectives_so_far() != call.collectives:
+            obstacle = f"the forward of {call.name} has already talked to the other processes."
+        if obstacle:
+            raise refuse(error, obstacle) from None
+        call.anatomy.changes_inputs |= bool(call.changed_inputs())
+        call.rewind()
+
+    def _learn(self, call: Call, site: Site, hints: Hints, plan: Plan, error: BaseException) -> bool:
+        self._journal.oom(error, "forward", call.name)
+        freed = graph.Freed()
+        memory.release(error, call.since, freed)
+        self._rewind(call, error)
+        eased = not hints.parent and self._relieve(freed)
+        shortage = self.shortage(error, freed, call.devices())
+        if hints.parent:
+            hints.parent.parts_room = shortage.room
+        if hints.whole and not plan.cuts and plan is not PLAIN:
+            return True
+        return self.planning.tighten(call, site, plan, shortage, blame=not eased) or bool(eased)
+
+    def shortage(self, error: BaseException, freed: graph.Freed, devices: set[Any]) -> Shortage:
+        shortage = memory.measure(error, freed, devices)
+        if self._budget.counts(devices) and "--max-memory" in str(error):
+            return shortage._replace(room=self._budget.room(), exact=True)
+        return shortage
+
+    def _execute(self, hints: Hints, call: Call, site: Site, plan: Plan) -> Any:
+        if plan is PLAIN:
+            self.managing = False
+            return self.plainly(call)
+        if not plan.cuts or not plan.layout:
+            with call.settings.applied(), self.surroundings(call, plan, hints.parent or site):
+                result = call.original()
+            notices.ran_whole(self._journal, call, plan, part=bool(hints.parent))
+            return result
+        if hints.parent or hints.defer is False:
+            plan = plan._replace(spill=False)
+        finished = functools.partial(notices.ran_split, self._journal, part=bool(hints.parent))
+        outcome = Outcome(Split(call, site, plan, self), self._resume, finished)
+        crowded = plan.spill or site.outputs_crowd(plan.layout.cost, plan.work, 0.25)
+        wanted = hints.defer if hints.defer is not None else site.defer or crowded
+        if hints.parent or plan.layout.terms or plan.layout.state or not wanted:
+            return outcome.now()
+        result = outcome.later()
+        self.waiting = outcome
+        return result
+
+    def _resume(self, job: Split, finish: Callable[[Split], _T]) -> _T:
+        """Goes on with a call that returned placeholders."""
+        call, head = job.call, [job]
+        self.waiting = None
+
+        def attempt(call: Call, site: Site, plan: Plan) -> _T:
+            if not plan.cuts:
+                raise refuse(None, f"{call.name} cannot be split after all: {plan.reason}.")
+            return finish(head.pop() if head else Split(call, site, plan, self))
+
+        with engagement.engaged(), call.bound_to(job.inputs):
+            present = Snapshot(call.module, call.anatomy)
+            with Undo(lambda: present.restore(buffers=False)), call.settings.applied():
+                return self._persist(call, job.site, Hints(lean=True), attempt, None, job.plan)[0]
+
+    def replan(self, job: Split, error: BaseException) -> Plan | None:
+        """For an OOM in the replay of a split call."""
+        self._journal.oom(error, "backward", job.name)
+        error.in_replay = True  # type: ignore[attr-defined]
+        freed = graph.Freed()
+        memory.release(error, None, freed)
+        shortage = self.shortage(error, freed, job.devices)
+        plan, site = job.plan._replace(early=False), job.site
+        tightened = site.tighten(plan, shortage, in_backward=True)
+        if not job.is_exact:  # other cuts would not be the forward that the user saw
+            return None if plan.thrift == "offload" else plan._replace(thrift="offload")
+        if not tightened:
+            refuse(error, notices.exhausted(job.call, plan, self.planning.exact))
+            return None
+        counted = self._budget.counts(job.devices)
+        job.plan = site.split(job.layout, job.cuts[0].rows, plan.work, True, counted)
+        notices.announce(self._journal, job)
+        return job.plan
+
+    @contextmanager
+    def surroundings(self, call: Call, plan: Plan, parent: Site | None = None) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._budget.active:
+                stack.enter_context(self._budget.around(call.devices()))
+            stack.enter_context(recompute.without_reentry())
+            if plan.thrift != "none":
+                stack.enter_context(call.uncompiled())
+            if plan.thrift.endswith("offload"):
+                stack.enter_context(host.Offload())
+            if plan.thrift == "recompute":
+                stack.enter_context(recompute.blocks(call.module))
+            elif parent and plan.thrift.startswith("parts"):
+                stack.enter_context(self._parts(call.module, parent))
+            yield
+
+    def _parts(self, root: nn.Module, parent: Site) -> Replaced:
+        """Within it, the root's forward runs whole, and the modules that it calls are fitted."""
+        if isinstance(root, nn.DataParallel) and len(root.device_ids) > 1:
+            replicas = functools.partial(self._replicas, root, parent)
+            return Replaced([(vars(root), "parallel_apply", replicas)])
+        size = recompute.block_size(root)
+        runner = functools.partial(self._part, parent, size, None)
+        return recompute.overriding(root, size, recompute.worth_splitting, runner)
+
+    def _replicas(
+        self, root: nn.Module, parent: Site, replicas: list[nn.Module], inputs: Any, kwargs: Any
+    ) -> list[Any]:
+        """One after another on this thread, since threads would not see the engine's hooks."""
+        results = []
+        for index, (replica, args) in enumerate(zip(replicas, inputs, strict=True)):
+            args = tuple(args) if isinstance(args, list | tuple) else (args,)
+            first = next(iter(Call(replica, anatomy_of(replica), "", replica, args, {}).tensors), None)
+            with torch.cuda.device_of(first):
+                named = kwargs[index] if kwargs else {}
+                results.append(self._part(parent, 0, (root, index), replica, replica, args, named))
+        return results
+
+    def _part(
+        self,
+        parent: Site,
+        size: float,
+        role: tuple[nn.Module, Hashable] | None,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        call = Call(module, anatomy_of(module), "part", forward, args, kwargs)
+        call.remember(call.anatomy.is_new(module))
+        site = self.planning.site(call, role)
+        finding = self.planning.finding(call, site, parent)
+        if finding.layout:
+            result = self.run(call, site, Hints(lean=True, parent=parent))[0]
+            call.bind([])
+            return result
+        if recompute.is_block(module, size + 2):
+            return recompute.recomputed(module, forward, args, kwargs)
+        with Replaced([(vars(module), "forward", forward)]) if not role else ExitStack():
+            with recompute.blocks(module) if role else self._parts(module, parent):
+                return (module if role else module.forward)(*args, **kwargs)

@@ -1,0 +1,106 @@
+"""Copies of tensors in host memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import internals
+from jupyter_gpu.fitting.errors import refuse
+from jupyter_gpu.units import format_bytes
+
+_SHARE_OF_FREE = 0.8
+_WORTH_CHECKING = 1 << 20
+_WORTH_MOVING = 1 << 10
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary array with memory behind it."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return plain and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+
+
+def has_room(size: int) -> bool:
+    return size < _WORTH_CHECKING or size < psutil.virtual_memory().available * _SHARE_OF_FREE
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """NumPy owns the memory, so no limit on PyTorch's allocators counts it."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if not has_room(size):
+        free = format_bytes(psutil.virtual_memory().available)
+        raise refuse(
+            None,
+            f"another {format_bytes(size)} would have to go to host memory, which has {free} free. "
+            "Use smaller inputs, or close other programs.",
+        )
+    if not size:
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(tuple(shape))
+
+
+def copy(tensor: Tensor) -> Tensor:
+    return empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Writes without raising the version, so graphs that saved the tensor stay usable."""
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data.copy_(values.detach())
+
+
+def overlaps(tensor: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def is_weight(tensor: Tensor) -> bool:
+    base = internals.base_of(tensor)
+    return isinstance(tensor if base is None else base, torch.nn.Parameter)
+
+
+def counted_bytes(tensor: Tensor) -> int:
+    """A slice of a data set counts for itself, not for the whole set."""
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+
+class Parked:
+    """A tensor's values on the host, and what it takes to bring it back."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._values, self._strides, self._device = copy(tensor), tensor.stride(), tensor.device
+
+    def fetch(self) -> Tensor:
+        values = self._values
+        return torch.empty_strided(
+            values.shape, self._strides, dtype=values.dtype, device=self._device
+        ).copy_(values)
+
+
+class Offload(torch.autograd.graph.saved_tensors_hooks):
+    """Within it, what autograd saves for the backward goes to host memory."""
+
+    def __init__(self) -> None:
+        last: list[Any] = [None, lambda: None]  # one layer's output is often the next one's input
+
+        def pack(tensor: Tensor) -> Tensor | Parked:
+            small = not is_dense(tensor) or tensor.nbytes < _WORTH_MOVING
+            if small or is_weight(tensor) or overlaps(tensor):
+                return tensor.detach()
+            key = weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape
+            name = (*key, tensor.stride(), tensor.dtype, internals.version(tensor))
+            parked = (last[1]() if last[0] == name else None) or Parked(tensor)
+            last[:] = name, weakref.ref(parked)
+            return parked
+
+        super().__init__(pack, lambda kept: kept.fetch() if isinstance(kept, Parked) else kept)

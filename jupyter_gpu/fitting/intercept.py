@@ -1,0 +1,180 @@
+"""The patches through which a session sees model calls and backwards, wherever the loop lives."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jupyter_gpu.fitting import engagement, internals
+from jupyter_gpu.fitting.session import Session
+
+# Methods through which people enter their own models. Others may log or step, and are not rerun.
+_ENTRIES = re.compile(r"(forward|encode|decode|embed)(_\w+)?|(extract_|get_)?features")
+_INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib") + os.sep)
+_MISSING = object()
+_is_compiling = torch.compiler.is_compiling
+
+_sessions: list[Session] = []
+_patches: list[tuple[Any, str, Any, Any]] = []
+
+
+def start(session: Session) -> None:
+    if _sessions:
+        if _sessions[-1].thread != session.thread:
+            raise RuntimeError("fitbatch() is already running on another thread")
+        _sessions[-1].close(finished=True)
+    _sessions.append(session)
+    if not _patches:
+        _install()
+    engagement.listener = session.thread
+
+
+def stop(session: Session) -> None:
+    """Safe to repeat."""
+    if session in _sessions:
+        _sessions.remove(session)
+    engagement.listener = _sessions[-1].thread if _sessions else 0
+    while _patches and not _sessions:
+        owner, name, old, new = _patches[-1]
+        if vars(owner).get(name) is new:
+            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+        _patches.pop()
+
+
+def _disarm() -> None:
+    """A forked DataLoader worker inherits the patches, and must only load data."""
+    for session in list(_sessions):
+        session.close(finished=False)
+        stop(session)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disarm)
+
+
+def _patch(owner: Any, name: str, new: Any) -> None:
+    _patches.append((owner, name, vars(owner).get(name, _MISSING), new))
+    setattr(owner, name, new)
+
+
+def _install() -> None:
+    _patch(nn.Module, "__call__", _entry("__call__", nn.Module.__call__))
+    _patch(nn.Sequential, "forward", _entry("forward", nn.Sequential.forward))
+    _patch_backward()
+    _patch_apply()
+
+    def on_subclass(kind: type, **kwargs: Any) -> None:
+        super(nn.Module, kind).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        if _sessions:
+            _patch_methods(kind)
+
+    _patch(nn.Module, "__init_subclass__", classmethod(on_subclass))
+    waiting: list[type] = [nn.Module]
+    seen = set()
+    while waiting:
+        for kind in type.__subclasses__(waiting.pop()):
+            if kind not in seen:
+                seen.add(kind)
+                waiting.append(kind)
+                _patch_methods(kind)
+
+
+def _patch_methods(kind: type) -> None:
+    """Libraries' models are made of large submodules, so only the user's classes need this."""
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    if kind.__module__.startswith("torch.") or any(part in path for part in _INSTALLED):
+        return
+    for name, method in list(vars(kind).items()):
+        if isinstance(method, types.FunctionType) and _ENTRIES.fullmatch(name):
+            _patch(kind, name, _entry(name, method))
+
+
+def _entry(name: str, original: Any) -> Any:
+    is_compiling, state, sessions, ident = _is_compiling, engagement, _sessions, get_ident
+    bound = types.MethodType
+
+    def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or state.listener != ident():
+            return original(self, *args, **kwargs)
+        return sessions[-1].call(self, name, bound(original, self), args, kwargs)
+
+    if name != "__call__":  # TorchScript looks the source's names up in the function's globals
+        entry = types.FunctionType(entry.__code__, original.__globals__, closure=entry.__closure__)
+    return functools.wraps(original)(entry)
+
+
+def _listening() -> bool:
+    return engagement.listener == get_ident() and not internals.in_transform()
+
+
+def _patch_backward() -> None:
+    real_method, real, real_grad = Tensor.backward, torch.autograd.backward, torch.autograd.grad
+
+    @functools.wraps(real)
+    def backward(
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        grad_variables: Any = None,
+        inputs: Any = None,
+    ) -> None:
+        if _is_compiling() or grad_variables is not None or not _listening():
+            if not _is_compiling() and _sessions:
+                _sessions[-1].backward_inside_a_model()
+            real(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
+            return
+        if not (inputs is None or isinstance(inputs, Tensor | dict | torch.autograd.graph.GradientEdge)):
+            inputs = tuple(inputs)
+        _sessions[-1].backward(
+            lambda b: b.accumulate(real, tensors, grad_tensors, retain_graph, create_graph, inputs)
+        )
+
+    @functools.wraps(real_method)
+    def method(
+        self: Tensor,
+        gradient: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        if _is_compiling() or not _listening():
+            real_method(self, gradient, retain_graph, create_graph, inputs)
+        else:  # not through the mode, which could not take itself off from there
+            torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+
+    @functools.wraps(real_grad)
+    def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or not _listening():
+            return real_grad(outputs, inputs, *args, **kwargs)
+        if isinstance(inputs, types.GeneratorType):
+            inputs = tuple(inputs)
+        return _sessions[-1].backward(
+            lambda b: b.gradients(real_grad, outputs, inputs, *args, **kwargs)
+        )
+
+    _patch(torch.autograd, "backward", backward)
+    _patch(Tensor, "backward", method)
+    _patch(torch.autograd, "grad", grad)
+
+
+def _patch_apply() -> None:
+    base = internals.function_base()
+
+    def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        real: Callable[..., Any] = super(base, kind).apply  # type: ignore[arg-type]
+        if _is_compiling() or not _listening():
+            return real(*args, **kwargs)
+        return _sessions[-1].apply(real, args, kwargs)
+
+    _patch(base, "apply", classmethod(apply))

@@ -1,0 +1,277 @@
+"""Every private PyTorch API that the engine uses, and a self-test of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+Node = Any  # a node of the autograd graph; the classes share no public base
+_T = TypeVar("_T", bound=Tensor)
+_C: Any = torch._C
+
+children_of = attrgetter("_modules")
+parameters_of = attrgetter("_parameters")
+buffers_of = attrgetter("_buffers")
+hooks_of = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+MODULE_KEYS = frozenset(vars(nn.Module()))
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    home = nn.modules.module
+    return (
+        home._global_forward_hooks,
+        home._global_forward_pre_hooks,
+        home._global_backward_hooks,
+        home._global_backward_pre_hooks,
+    )
+
+
+def is_batchnorm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def keeps_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was changed in place, or -1 for one made in inference mode."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """A flat copy of tensors that share a device and a dtype."""
+    flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def any_autocast() -> bool:
+    return bool(_C._is_any_autocast_enabled())
+
+
+def default_device_is_set() -> bool:
+    return any(_sets_device(_C._get_function_stack_at(i)) for i in range(_mode_count()))
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def backward_keeps_graph() -> bool:
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform or a jit trace is running: their tensors are not data."""
+    return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state())
+
+
+def has_hooks(node: Node) -> bool:
+    """Whether Python hooks sit on the node. Handles of one node share a dictionary."""
+    for register in (node.register_hook, node.register_prehook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Any]) -> None:
+    """Hands the node's saved tensors to `pack`, except those that are freed or packed already."""
+    kind: type = type(node)
+    for name in _saved_names(kind):
+        with suppress(RuntimeError):
+            saved = getattr(node, name)
+            for one in saved if isinstance(saved, tuple | list) else (saved,):
+                with suppress(RuntimeError, AttributeError):
+                    one.register_hooks(pack, unpack)
+
+
+def function_base() -> type:
+    """The class whose `apply` every autograd.Function reaches, even through `f = F.apply`."""
+    return torch.autograd.function._SingleLevelFunction
+
+
+def _mode_count() -> int:
+    return int(_C._len_torch_function_stack())
+
+
+def _sets_device(mode: object) -> bool:
+    return type(mode).__name__ == "DeviceContext"
+
+
+def insert_mode(mode: TorchFunctionMode) -> None:
+    """Puts the mode below the user's own, so that their `with` blocks pop what they pushed."""
+    if not _C._len_torch_function_stack():
+        _C._push_on_torch_function_stack(mode)
+        return
+    stack = [_C._pop_torch_function_stack() for _ in range(_mode_count())][::-1]
+    stack = [other for other in stack if other is not mode]
+    stack.insert(int(bool(stack) and _sets_device(stack[0])), mode)  # that one must stay lowest
+    for other in stack:
+        _C._push_on_torch_function_stack(other)
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    above = []
+    while _C._len_torch_function_stack() and (top := _C._pop_torch_function_stack()) is not mode:
+        above.append(top)
+    for other in reversed(above):
+        _C._push_on_torch_function_stack(other)
+
+
+def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
+    count = _C._len_torch_dispatch_stack()
+    if count and _C._get_dispatch_stack_at(count - 1) is mode:
+        mode.__exit__(None, None, None)
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """Within it, tensor subclasses do not get their `__torch_function__` called."""
+    return _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+
+
+def tensor_without_data(kind: type[_T], like: Tensor, device: torch.device, grad: bool) -> _T:
+    make: Any = Tensor._make_wrapper_subclass
+    made: _T = make(
+        kind, like.shape, strides=like.stride(), dtype=like.dtype, device=device, requires_grad=grad
+    )
+    return made
+
+
+def become(placeholder: Tensor, real: Tensor) -> bool:
+    """Turns the placeholder object into `real`, for everyone who holds it. `real` is spent."""
+    try:
+        with as_plain_tensors():
+            if placeholder._use_count() > 1:  # type: ignore[attr-defined]
+                return False
+        _C._swap_tensor_impl(placeholder, real)
+    except RuntimeError:
+        return False
+    placeholder.__class__, real.__class__ = real.__class__, placeholder.__class__
+    placeholder.__dict__, real.__dict__ = real.__dict__, placeholder.__dict__
+    return True
+
+
+@functools.cache
+def describe(operator: Any) -> tuple[str, tuple[str, ...], tuple[str, ...], dict[str, Any]]:
+    """An operator's name, its arguments' names, those that it writes to, and the defaults."""
+    arguments = operator._schema.arguments
+    return (
+        operator._schema.name,
+        tuple(a.name for a in arguments),
+        tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        {a.name: a.default_value for a in arguments if a.has_default_value()},
+    )
+
+
+def collectives_so_far() -> int:
+    """A count that rises with each collective of the default process group."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0
+    group: Any = torch.distributed.group.WORLD
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # a backend that does not count
+        return 0
+
+
+def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
+    leaf = torch.ones(2, device="cpu", requires_grad=True)
+
+    def numbers() -> bool:
+        return next_sequence_number() == sequence_number(leaf.exp().grad_fn)
+
+    def versions() -> bool:
+        tensor = leaf.detach().clone()
+        return version(tensor) < version(tensor.add_(1)) and base_of(tensor[0]) is tensor
+
+    def saved() -> bool:
+        result = leaf.exp()
+        replace_saved(result.grad_fn, lambda _: None, lambda _: torch.zeros_like(leaf))
+        return not torch.autograd.grad(result.sum(), leaf)[0].any()
+
+    def hooks() -> bool:
+        node: Node = leaf.exp().grad_fn
+        before = has_hooks(node)
+        with node.register_hook(lambda *_: None), leaf.register_hook(torch.zeros_like):
+            captured = torch.autograd.grad(leaf.sum(), leaf)[0]
+            return not before and has_hooks(node) and bool(gradient_hooks(leaf)) > captured.any()
+
+    def modes() -> bool:
+        mode, count = TorchFunctionMode(), _mode_count()
+        insert_mode(mode)
+        raised = _mode_count()
+        remove_mode(mode)
+        return raised - 1 == count == _mode_count()
+
+    def kept_graph() -> bool:
+        seen = []
+        with leaf.register_hook(lambda _: seen.append(backward_keeps_graph())):
+            for keep in (True, False):
+                torch.autograd.grad(leaf.sum(), leaf, retain_graph=keep)
+        return seen == [True, False]
+
+    def others() -> bool:
+        module = nn.Linear(1, 1, device="meta")
+        any_autocast(), in_transform(), in_backward(), global_hooks(), hooks_of(module), buffers_of(module)
+        return (
+            len(parameters_of(module)) == len(concatenate([leaf.detach()]))
+            and describe(torch.ops.aten.add_.Tensor)[2] == ("self",)
+            and issubclass(torch.autograd.Function, function_base())
+            and all(hasattr(_C, n) for n in ("_swap_tensor_impl", "DisableTorchFunctionSubclass"))
+        )
+
+    for check in (numbers, versions, saved, hooks, modes, kept_graph, others):
+        yield check.__name__, check
+
+
+@functools.cache
+def self_test() -> str | None:
+    """What this PyTorch does differently, or None if every API above behaves."""
+    with torch.inference_mode(False), torch.enable_grad():
+        for name, check in _checks():
+            try:
+                if not check():
+                    return f"the check of {name} gave a wrong answer"
+            except torch.OutOfMemoryError:
+                raise  # says nothing about the APIs, and must not be cached
+            except Exception as error:
+                return f"the check of {name} raised {error!r}"
+    return None

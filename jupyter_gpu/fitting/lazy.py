@@ -1,0 +1,230 @@
+"""Outputs that stand in for a split call's tensors until it is clear what they are needed for.
+
+If that is a known loss, forward, loss and backward run once for each micro-batch. Any other use
+turns the placeholder object into the real tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import host, internals, rowwise, tree
+from jupyter_gpu.fitting.ambient import Settings
+from jupyter_gpu.fitting.errors import refuse
+from jupyter_gpu.fitting.rows import Cut
+from jupyter_gpu.fitting.rowwise import Spread, Step, Symbol
+
+_PROPERTIES = "shape dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_sparse"
+_METHODS = "size dim ndimension numel nelement __len__ is_floating_point is_complex element_size"
+METADATA = frozenset(
+    [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
+    + [getattr(Tensor, name) for name in _METHODS.split()]
+    + [torch.is_floating_point, torch.is_complex, torch.numel]
+)
+
+
+class Source(Protocol):
+    """The call that placeholders come from."""
+
+    @property
+    def cuts(self) -> list[Cut]: ...
+
+    def is_on_device(self, index: int) -> bool: ...
+
+    def stored(self, index: int, cut: Cut) -> Tensor: ...
+
+    def fetch(self, index: int) -> Tensor: ...
+
+    def fuse(self, loss: Step, settings: Settings) -> Tensor | None: ...
+
+
+class Value(Symbol):
+    """What a placeholder stands for. It outlives the placeholder's change into a tensor."""
+
+    def __init__(self, source: Source, like: Tensor, spread: Spread, device: torch.device) -> None:
+        self.source: Source = source
+        self.like, self.spread, self.device = like, spread, device
+        self.real: Tensor | None = None
+        self.version = 0
+        self.label: Any = None  # for the tape
+        self.on_real: Callable[[Tensor], object] | None = None
+        self._placeholder: Callable[[], Lazy | None] = lambda: None
+
+    def placeholder(self) -> Lazy:
+        lazy = internals.tensor_without_data(Lazy, self.like, self.device, self.like.requires_grad)
+        lazy.value, self._placeholder = self, weakref.ref(lazy)
+        if self.like.requires_grad:
+            with internals.as_plain_tensors():
+                lazy.register_hook(_strayed)
+        return lazy
+
+    def roots(self) -> list[Output]:
+        raise NotImplementedError
+
+    def _compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def gathered(self, whole: Tensor) -> Tensor:
+        """Fills a tensor with the values, cut by cut, from the outputs that the source has kept."""
+        for cut in self.source.cuts:
+            part = self.piece(functools.partial(self.source.stored, cut=cut), cut)
+            self.spread.place(whole, part, cut)
+        return whole
+
+    def get(self) -> Tensor:
+        if self.real is None:
+            real = self._compute()
+            if self.real is None:
+                self.become(real)
+        assert self.real is not None
+        return self.real
+
+    def become(self, real: Tensor) -> None:
+        lazy = self._placeholder()
+        if lazy is not None and type(real) is Tensor and internals.become(lazy, real):
+            real = lazy
+        self.real, self.version = real, internals.version(real)
+        if self.on_real:
+            self.on_real(real)
+
+
+class Output(Value):
+    index: int
+
+    def roots(self) -> list[Output]:
+        return [self]
+
+    def piece(self, outputs: Callable[[int], Tensor], cut: Cut) -> Tensor:
+        return outputs(self.index)
+
+    def _compute(self) -> Tensor:
+        return self.source.fetch(self.index)
+
+
+class _Derived(Value):
+    def __init__(self, step: Step, function: Any, args: Any, kwargs: Any, parents: list[Value]) -> None:
+        assert step.like is not None and step.spread
+        super().__init__(parents[0].source, step.like, step.spread, parents[0].device)
+        self._step, self._whole, self._parents = step, (function, args, kwargs), parents
+        self._settings = Settings.now()
+        self._operands = [(t, internals.version(t)) for t in tree.tensors_in((args, kwargs))]
+
+    def roots(self) -> list[Output]:
+        return [root for parent in self._parents for root in parent.roots()]
+
+    def piece(self, outputs: Callable[[int], Tensor], cut: Cut) -> Tensor:
+        self._check_unchanged()
+        with self._settings.applied():
+            part: Tensor = self._step.piece(outputs, cut)
+        return part
+
+    def _check_unchanged(self) -> None:
+        reals = [(p.real, p.version) for p in self._parents if p.real is not None]
+        if any(internals.version(tensor) != version for tensor, version in self._operands + reals):
+            raise refuse(
+                None,
+                "a tensor was changed in place after it had been combined with the output of a "
+                "split model, and before the result was used. Work on a clone of it.",
+            )
+
+    def _compute(self) -> Tensor:
+        source = self.source
+        if self.like.requires_grad or all(source.is_on_device(r.index) for r in self.roots()):
+            function, args, kwargs = self._whole
+            args, kwargs = tree.swap((args, kwargs), Value, Value.get)
+            self._check_unchanged()
+            with self._settings.applied():
+                result: Tensor = function(*args, **kwargs)
+            return result
+        return self.gathered(torch.empty_like(self.like, device=self.device))
+
+
+def _strayed(_: Tensor) -> NoReturn:
+    raise refuse(
+        None,
+        "the output of a split model went to compiled code before it had been computed. "
+        "Call `output.data_ptr()` first, which computes it.",
+    )
+
+
+def real(value: Any) -> Any:
+    """Plain containers with each placeholder's real tensor."""
+    return tree.swap(value, Lazy, lambda lazy: lazy.value.get() if type(lazy) is Lazy else lazy)
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """Its values, on the host if the device has no room for them."""
+    if type(tensor) is not Lazy:
+        return tensor
+    value = tensor.value
+    return value.gathered(host.empty(value.like.shape, value.like.dtype))
+
+
+class Lazy(Tensor):
+    value: Value
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in METADATA:
+            with internals.as_plain_tensors():
+                return func(*args, **kwargs)
+        if func in rowwise.KNOWN and (result := _postpone(func, args, kwargs)) is not None:
+            return result
+        args, kwargs = real((args, kwargs))
+        with internals.as_plain_tensors():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree.swap((args, kwargs or {}), Lazy, lambda x: x.value.get().detach())
+        return func(*args, **kwargs)
+
+
+def _postpone(function: Any, args: Any, kwargs: Any) -> Tensor | None:
+    parents: list[Value] = []
+
+    def unwrap(lazy: Lazy) -> Value:
+        parents.append(lazy.value)
+        return lazy.value
+
+    first = args[0] if args else None
+    args, kwargs = tree.swap((args, kwargs), Lazy, unwrap)
+    source = parents[0].source
+    roots = [root for parent in parents for root in parent.roots()]
+    if any(root.source is not source for root in roots) or any(
+        value.real is not None for value in (*parents, *roots)
+    ):
+        return None
+    settings = Settings.now()
+    step = rowwise.follow(function, args, kwargs)
+    if step is None:
+        return None
+    if step.like is None:
+        return source.fuse(step, settings)
+    if step.like is parents[0].like:  # nothing to do, as for .float() on floats
+        return first
+    derived = _Derived(step, function, args, kwargs, parents)
+    if settings.autocast and function not in rowwise.KEEP_DTYPE:
+        step = step._replace(like=step.like.to(_dtype_under_autocast(derived)))
+        derived = _Derived(step, function, args, kwargs, parents)
+    return derived.placeholder() if derived.like.is_floating_point() else derived.get()
+
+
+def _dtype_under_autocast(value: _Derived) -> torch.dtype:
+    """Meta tensors know nothing of autocast, so the operation is tried on one row of zeros."""
+    cut = Cut(0, 1, len(value.spread.starts) - 1)
+    roots = {root.index: root for root in value.roots()}
+
+    def zeros(index: int) -> Tensor:
+        root = roots[index]
+        shape = root.spread.take(root.like, root.spread.axis, cut).shape
+        return torch.zeros(shape, dtype=root.like.dtype, device=root.device)
+
+    return value.piece(zeros, cut).dtype

@@ -1,0 +1,322 @@
+"""Finds out whether a call's rows can be run apart, along which axes, and at what cost."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import precision, rows, tree, trial
+from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.errors import (
+    CannotSplit,
+    RunsBackward,
+    clear_frames,
+    is_oom,
+    reason_of,
+    refuse,
+)
+from jupyter_gpu.fitting.losses import Formula
+from jupyter_gpu.fitting.trial import Trial
+
+MIXES = "it mixes the rows of a batch"
+_NOISE_MARGIN = 8
+_LOOSEST = 0.25
+_GRADIENT_FLOOR = 0.02  # a rounding error can flip a ReLU, and with it a part of the gradient
+
+Rule = int | Literal["same", "total"]  # joined along that axis, alike in every cut, or added up
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Bytes. All but `fixed` and `weight` are per unit of the call's work."""
+
+    fixed: float
+    weight: int  # the largest one
+    peak: float
+    saved: float
+    largest: float
+    outputs: float
+    width: float  # the work per row that this was measured at
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to split calls of one signature."""
+
+    guess: rows.Guess
+    rules: tuple[Rule | Formula, ...]  # for each leaf of the result
+    terms: int
+    state: frozenset[tuple[int, str]]  # attributes that the forward sets
+    cost: Cost
+    eps: float
+    batchnorm: bool
+    random: bool
+    float16: bool
+    linear: bool  # whether the backward may start from any multiple of the true gradient
+
+
+class _Disagreement(CannotSplit):
+    """The rows did run apart, so this says more than an error from a wrong guess."""
+
+
+def probe(call: Call, known: Layout | None, affordable: Callable[[Cost], int]) -> Layout:
+    """Raises CannotSplit. `affordable` tells how many rows fit when no activations are kept."""
+    leaves = call.inputs()
+    extra = (None,) * (len(leaves) - len(call.leaves))
+    guesses = [rows.Guess(guess.axes + extra) for guess in rows.guesses(call.leaves)]
+    reasons = []
+    for guess in [known.guess] if known else guesses:
+        try:
+            return _largest_probe(call, guess, affordable)
+        except Exception as error:
+            if isinstance(error, RunsBackward) or reason_of(error):
+                raise
+            if is_oom(error):
+                reasons.append("not even two rows fit")
+            elif isinstance(error, CannotSplit):
+                reasons.append(str(error))
+            else:
+                text = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+                reasons.append(f"it fails on a part of the batch ({text})")
+            final = isinstance(error, CannotSplit) and not isinstance(error, _Disagreement)
+            clear_frames(error)
+        if final:
+            break
+    raise CannotSplit(reasons[0] if reasons else "its arguments have no batch axis")
+
+
+def _largest_probe(call: Call, guess: rows.Guess, affordable: Callable[[Cost], int]) -> Layout:
+    total = guess.rows(call.inputs())
+    seed = float(call.settings.grad)
+    plans = [(size, seed) for size in (2, 1) if 2 * size < total]
+    for size, backward in plans:
+        try:
+            return _probe(call, guess, size, backward, affordable)
+        except RuntimeError as error:
+            if not is_oom(error):
+                raise
+            clear_frames(error)
+    return _probe(call, guess, 1, 0.0, affordable)
+
+
+def _probe(
+    call: Call, guess: rows.Guess, size: int, seed: float, affordable: Callable[[Cost], int]
+) -> Layout:
+    total = guess.rows(call.inputs())
+    indices = [round(i * (total - 1) / (2 * size - 1)) for i in range(2 * size)]
+    whole = trial.run(call, guess, indices, seed)
+    halves = [trial.run(call, guess, part, seed) for part in (indices[:size], indices[size:])]
+    _check_leaks(call, whole, halves[1])
+    rules = _rules(whole, halves)
+    _check_structure(whole, halves[0], rules)
+    judge = _Judge(whole, lambda: trial.run(call, guess, indices, seed, jitter=True))
+    for index, rule in enumerate(rules):
+        if isinstance(rule, int):
+            judge.values(torch.cat([half.outputs[index] for half in halves], rule), index)
+    for index in range(len(whole.totals)):
+        judge.total(halves[0].totals[index] + halves[1].totals[index], index)
+    if not judge.gradients_match(halves, guess):
+        raise _Disagreement(MIXES)
+    linear = False
+    if seed:
+        scaled = trial.run(call, guess, indices[:size], 4.0 if whole.trace.float16 else 4096.0)
+        linear = _Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
+    cost = _cost(call, whole, rules, total)
+    _check_many_rows(call, guess, halves[1], indices[size:], rules, judge, affordable(cost))
+    return Layout(
+        guess,
+        rules,
+        len(whole.totals) // 2,
+        frozenset(whole.places),
+        cost,
+        whole.trace.eps,
+        whole.batchnorm,
+        whole.random,
+        whole.trace.float16,
+        linear,
+    )
+
+
+def _check_leaks(call: Call, first: Trial, last: Trial) -> None:
+    if last.trace.survivors():
+        gc.collect()
+    if first.trace.survivors():
+        raise refuse(
+            None,
+            f"the forward of {call.name} adds tensors to a list or the like outside the model, "
+            "which now holds extra entries. Return them from the forward instead.",
+        )
+    if last.trace.survivors():
+        raise CannotSplit("its forward leaves a tensor outside the model")
+
+
+def _rules(whole: Trial, halves: list[Trial]) -> tuple[Rule | Formula, ...]:
+    for half in halves:
+        if not (tree.same(half.shape, whole.shape) and len(half.totals) == len(whole.totals)):
+            raise _Disagreement("it returns something besides tensors that depends on the batch")
+        for place in half.state.keys() | whole.state.keys():
+            if not _alike(half.state.get(place), whole.state.get(place)):
+                raise CannotSplit(f"its forward sets self.{place[1]} from the batch")
+    rules: list[Rule | Formula] = []
+    for index, value in enumerate(whole.outputs):
+        parts = [half.outputs[index] for half in halves]
+        if formula := whole.formulas[index]:
+            if not all(tree.same(half.formulas[index], formula) for half in halves):
+                raise _Disagreement("its loss depends on the number of rows")
+            rules.append(formula)
+        elif isinstance(value, Tensor) and value.shape != parts[0].shape:
+            sizes = zip(value.shape, parts[0].shape, strict=False)
+            axes = [axis for axis, (full, half) in enumerate(sizes) if full != half]
+            if len(axes) != 1 or parts[0].shape != parts[1].shape or not (
+                value.dim() == parts[0].dim()
+                and value.shape[axes[0]] == 2 * parts[0].shape[axes[0]]
+                and value.shape[axes[0]] % whole.rows == 0
+            ):  # fmt: skip
+                raise _Disagreement("its output does not have a fixed part for each row")
+            rules.append(axes[0])
+        elif whole.origins[index].rows or not all(_alike(part, value) for part in parts):
+            raise _Disagreement("it returns a figure for the whole batch that is no stock loss")
+        else:
+            rules.append("same")
+    return tuple(rules)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return precision.distance(a, b) <= precision.tolerance(precision.coarsest([a]))
+    if type(a) in (tuple, list) and type(b) is type(a):
+        return len(a) == len(b) and all(map(_alike, a, b))
+    return tree.same(a, b)
+
+
+def _check_structure(whole: Trial, half: Trial, rules: tuple[Rule | Formula, ...]) -> None:
+    """Catches a path across the rows that has no effect yet, such as one behind a closed gate."""
+    across = whole.trace.limits
+    for name in {event.name for event in whole.trace.events}:
+        full = [(bit, e) for bit, e in enumerate(whole.trace.events) if e.name == name]
+        halved = [event for event in half.trace.events if event.name == name]
+        if len(full) == len(halved):
+            for (bit, event), other in zip(full, halved, strict=True):
+                if any(a == 2 * b for a, b in zip(event.sizes, other.sizes, strict=False)):
+                    across |= 1 << bit
+    pairs = zip(whole.origins, rules, strict=True)
+    origins = [origin for origin, rule in pairs if isinstance(rule, int)] + whole.loss_origins
+    if any(origin.events & across for origin in origins):
+        raise _Disagreement(MIXES)
+
+
+def _check_many_rows(
+    call: Call,
+    guess: rows.Guess,
+    alone: Trial,
+    indices: list[int],
+    rules: tuple[Rule | Formula, ...],
+    judge: _Judge,
+    count: int,
+) -> None:
+    """The last rows must come out the same behind many others: a capacity may only bind there."""
+    count = min(count, guess.rows(call.inputs()))
+    if count <= 2 * alone.rows or not any(isinstance(rule, int) for rule in rules):
+        return
+    try:
+        crowded = trial.run(call, guess, [*range(count - alone.rows), *indices])
+    except RuntimeError as error:
+        clear_frames(error)
+        return
+    for index, rule in enumerate(rules):
+        if isinstance(rule, int):
+            last = rows.take(crowded.outputs[index], rule, rows.Cut(count - alone.rows, count, count))
+            judge.values(last, index, alone)
+
+
+class _Judge:
+    """Compares with a trial. Beyond a tight bound, the tolerance is the noise that is measured."""
+
+    def __init__(self, reference: Trial, disturb: Callable[[], Trial]) -> None:
+        self._reference, self._disturb = reference, disturb
+        self._disturbed: Trial | None = None
+        self._base = min(precision.tolerance(reference.trace.eps), 1e-4)
+
+    def _noisy(self) -> Trial:
+        self._disturbed = self._disturbed or self._disturb()
+        return self._disturbed
+
+    def _check(self, got: Tensor, expected: Tensor, noise: Callable[[], float]) -> None:
+        gap = precision.distance(got, expected)
+        if gap <= self._base:
+            return
+        if not expected.is_floating_point() and not expected.is_complex():
+            # An argmax can fall the other way on a near tie.
+            if got.shape == expected.shape and (got != expected).double().mean() <= min(
+                50 * self._reference.trace.eps, 0.05
+            ):
+                return
+        elif gap <= min(_NOISE_MARGIN * max(noise(), self._reference.trace.eps / 2), _LOOSEST):
+            return
+        raise _Disagreement(MIXES)
+
+    def values(self, got: Tensor, index: int, other: Trial | None = None) -> None:
+        value = self._reference.outputs[index]
+        self._check(
+            got,
+            other.outputs[index] if other else value,
+            lambda: precision.distance(self._noisy().outputs[index], value),
+        )
+
+    def total(self, got: Tensor, index: int) -> None:
+        value = self._reference.totals[index]
+        self._check(got, value, lambda: precision.distance(self._noisy().totals[index], value))
+
+    def gradients_match(self, parts: list[Trial], guess: rows.Guess) -> bool:
+        expected = _gradients([self._reference], guess)
+        got = _gradients(parts, guess)
+        sizes = sorted(float(gradient.norm()) for gradient in expected.values()) or [0.0]
+        eps = self._reference.trace.eps
+        floor = _GRADIENT_FLOOR if eps > 1e-12 else 1e-7
+        for key in expected.keys() | got.keys():
+            value = expected[key] if key in expected else torch.zeros_like(got[key])
+            gap = float((got.get(key, 0) - value).norm())
+            # A gradient that is zero in theory, like a key bias's, is all rounding error.
+            allowed = floor * float(value.norm()) + precision.tolerance(eps) * sizes[-1] / 10
+            if gap > allowed:
+                noise = _gradients([self._noisy()], guess).get(key, value) - value
+                if gap > allowed + _NOISE_MARGIN * float(noise.norm()):
+                    return False
+        return True
+
+
+def _gradients(parts: list[Trial], guess: rows.Guess) -> dict[int, Tensor]:
+    found: dict[int, Tensor] = {}
+    for part in parts:
+        for key, sketch in part.gradients.items():
+            found[key] = found.get(key, 0) + precision.wide(sketch)
+    for key in set.intersection(*(set(part.input_gradients) for part in parts)):
+        pieces = [precision.wide(part.input_gradients[key]) for part in parts]
+        found[key] = torch.cat(pieces, guess.axes[key] or 0)
+    return found
+
+
+def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: int) -> Cost:
+    width = call.work() / total
+    work = width * whole.rows
+    sizes = whole.leaf_sizes or [w.nbytes for w in call.weights if w.requires_grad] or [0]
+    trained = call.settings.grad
+    pairs = zip(whole.outputs, rules, strict=True)
+    outputs = sum(value.nbytes for value, rule in pairs if isinstance(rule, int))
+    peak = whole.trace.peak[True]
+    if trained:
+        peak += outputs if whole.leaf_sizes else whole.saved
+    return Cost(
+        whole.trace.peak[False] + trained * (sum(sizes) + max(sizes)),
+        max(sizes),
+        max(peak, 1) / work,
+        whole.saved / work,
+        whole.trace.largest / work,
+        outputs / work,
+        width,
+    )

@@ -1,0 +1,197 @@
+"""Saves memory without cutting the batch: blocks keep only their inputs, and run again later."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from jupyter_gpu.fitting import host, internals, precision, tree
+from jupyter_gpu.fitting.anatomy import anatomy_of
+from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.errors import refuse
+from jupyter_gpu.fitting.undo import Replaced, Undo
+
+Runner = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_CHEAP_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.PReLU)
+
+
+class StartOver(Exception):
+    """A block turned out to change its input. The next attempt leaves it alone."""
+
+
+def layers(module: nn.Module) -> int:
+    return sum(map(layers, module.children())) or 1
+
+
+def block_size(module: nn.Module) -> float:
+    """With blocks of about the root of all layers, the inputs kept and one block weigh alike."""
+    return 1.5 * math.sqrt(layers(module))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    anatomy = anatomy_of(module)
+    return anatomy.has_own_hooks() or anatomy.has_inner_hooks()
+
+
+def works_in_place(module: nn.Module) -> bool:
+    if isinstance(module, nn.Sequential) and len(module) and works_in_place(module[0]):
+        return True
+    return getattr(module, "inplace", False) is True or anatomy_of(module).changes_inputs
+
+
+def is_plain_sequence(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+
+
+def grouped(sequence: nn.Module, size: float) -> list[nn.Module]:
+    """A Sequential's steps, with runs of small ones put together."""
+    groups = anatomy_of(sequence).groups
+    runs: list[list[nn.Module]] = []
+    filled = math.inf
+    for step in internals.children_of(sequence).values():
+        weight = math.inf if is_hooked(step) else layers(step)
+        if filled < size + 2 and weight == 1 and works_in_place(step):
+            filled += weight  # it must not be the first of a group
+        elif filled + weight > size or weight == math.inf or works_in_place(runs[-1][0]):
+            runs.append([])
+            filled = weight
+        else:
+            filled += weight
+        runs[-1].append(step)
+    return [
+        run[0] if len(run) == 1 else groups.setdefault(tuple(map(id, run)), nn.Sequential(*run))
+        for run in runs
+    ]
+
+
+def run_in_order(steps: list[nn.Module], input: Any) -> Any:
+    for step in steps:
+        input = step(input)
+    return input
+
+
+def overriding(
+    root: nn.Module, size: float, choose: Callable[[nn.Module], bool], runner: Runner
+) -> Replaced:
+    """Within it, the outermost modules below `root` that are chosen run through `runner`."""
+    changes: dict[int, Any] = {}
+
+    def override(module: nn.Module, forward: Callable[..., Any]) -> None:
+        changes.setdefault(id(module), (vars(module), "forward", forward))
+
+    def through_runner(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return runner(module, forward, args, kwargs)
+
+    def below(module: nn.Module) -> None:
+        for part in _parts(module, size, override):
+            if isinstance(part, torch.jit.ScriptModule):
+                continue
+            callable_ = type(part).forward is not nn.Module.forward
+            if callable_ and not anatomy_of(part).has_inner_hooks() and choose(part):
+                wrapped = functools.partial(through_runner, part, part.forward)
+                override(part, functools.update_wrapper(wrapped, part.forward))
+            else:
+                below(part)
+
+    below(root)
+    return Replaced(list(changes.values()))
+
+
+def _parts(
+    module: nn.Module, size: float, override: Callable[[nn.Module, Any], None]
+) -> Iterator[nn.Module]:
+    if is_plain_sequence(module):
+        steps = grouped(module, size)
+        if len(steps) > 1:
+            override(module, functools.partial(run_in_order, steps))
+            return iter(steps)
+    return module.children()
+
+
+def worth_splitting(module: nn.Module) -> bool:
+    cheap = type(module) in _CHEAP_LAYERS or internals.keeps_running_statistics(module)
+    return anatomy_of(module).is_model and not cheap
+
+
+def blocks(root: nn.Module) -> Replaced:
+    """Within it, the root's blocks are recomputed in the backward."""
+    size = block_size(root)
+    return overriding(root, size, lambda module: is_block(module, size + 2), recomputed)
+
+
+def is_block(module: nn.Module, size: float) -> bool:
+    keeps_more = layers(module) > 1 or anatomy_of(module).is_custom
+    keeps_more = keeps_more or isinstance(module, nn.RNNBase | nn.MultiheadAttention)
+    return keeps_more and layers(module) <= size and not works_in_place(module)
+
+
+def recomputed(
+    module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    call = Call(module, anatomy_of(module), "forward", forward, args, kwargs)
+    call.remember(call.anatomy.is_new(module))
+    others = {i: leaf for i, leaf in enumerate(call.leaves) if not isinstance(leaf, Tensor)}
+    count = len(call.leaves)
+    marks: list[list[Tensor]] = []
+
+    def block(*tensors: Tensor) -> Any:
+        if not marks:
+            result = call.original()
+            marks.append(_fingerprints(result))
+            return result
+        given = iter(tensors)
+        leaves = [others[i] if i in others else next(given) for i in range(count)]
+        again_args, again_kwargs = tree.build(call.shape, leaves)
+        with call.aside(), call.settings.applied():
+            result = forward(*again_args, **again_kwargs)
+        _verify(call, marks[0], _fingerprints(result))
+        return result
+
+    with set_checkpoint_early_stop(False):
+        result = checkpoint(block, *call.tensors, use_reentrant=False, preserve_rng_state=False)
+    if call.finish()[1]:
+        raise StartOver
+    call.bind([])
+    return result
+
+
+def without_reentry() -> Undo:
+    """Within it, reentrant checkpoints, which hide their weights from the graph, are ordinary."""
+    kind: Any = torch.utils.checkpoint.CheckpointFunction
+    real = kind.apply
+
+    def apply(function: Callable[..., Any], keep_draws: bool, *args: Any) -> Any:
+        if not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            return real(function, keep_draws, *args)
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=keep_draws)
+
+    stand_in = SimpleNamespace(apply=apply)
+    return Replaced([(vars(torch.utils.checkpoint), "CheckpointFunction", stand_in)])
+
+
+def _fingerprints(result: Any) -> list[Tensor]:
+    tensors = [t.detach() for t in tree.tensors_in(result) if host.is_dense(t) and t.requires_grad]
+    with torch.no_grad():
+        return [
+            torch.cat([t.mean().reshape(1), t[(slice(-1, None),) * (t.dim() - 1)].flatten()[:64]])
+            for t in tensors
+        ]
+
+
+def _verify(call: Call, then: list[Tensor], now: list[Tensor]) -> None:
+    allowed = precision.tolerance(precision.coarsest(now))
+    if len(then) != len(now) or any(map(lambda a, b: precision.distance(a, b) > allowed, now, then)):
+        raise refuse(
+            None,
+            f"{call.name} gave another result when it was recomputed for the backward. Its forward "
+            "draws from a generator of its own, or reads something that has changed since.",
+        )

@@ -1,0 +1,164 @@
+"""Runs a stretch of the tape again, with its model calls fitted to the memory."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import host, internals, lazy, precision, rowwise, tape, tree
+from jupyter_gpu.fitting.ambient import Draws
+from jupyter_gpu.fitting.errors import refuse
+from jupyter_gpu.fitting.fitter import Fitter, Hints
+from jupyter_gpu.fitting.sizing import Thrift
+from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref
+from jupyter_gpu.fitting.undo import Undo
+
+
+def obstacle(entries: list[Entry]) -> str | None:
+    """Why these entries cannot be run again, if so."""
+    for entry in entries:
+        if entry.released:
+            return "a part of the graph has been through a backward already."
+        if entry.flaw:
+            return f"{entry.flaw}, so the step cannot be run again."
+        for held in entry.inputs:
+            changed = type(held) is Held and internals.version(held.tensor) != held.version
+            if changed and held.before is None:  # type: ignore[union-attr]
+                return (
+                    "a tensor that the loss depends on was changed in place before the backward, "
+                    "so the step cannot be run again. Change it after backward()."
+                )
+        if isinstance(entry, ModelCall) and (why := entry.call.obstacle()):
+            return why
+    return None
+
+
+def ends_in_known_loss(entries: list[Entry]) -> bool:
+    """Whether one call's outputs go straight to a loss that can be taken cut by cut."""
+    calls = [entry for entry in entries if isinstance(entry, ModelCall)]
+    if len(calls) != 1 or any(entry.hooks for entry in entries):
+        return False
+    with_rows, ends = {calls[0].order}, 0
+    for entry in entries:
+        fed = any(type(x) is Ref and x.entry.order in with_rows for x in entry.inputs)
+        if fed and isinstance(entry, Operation):
+            if entry.function not in rowwise.KNOWN:
+                return False
+            if entry.is_scalar:
+                ends += 1
+            else:
+                with_rows.add(entry.order)
+    return ends == 1
+
+
+class Redo:
+    """One more run of the entries. The models' state and the generators end as they began."""
+
+    def __init__(self, fitter: Fitter, entries: list[Entry], whole: Thrift | None) -> None:
+        self._fitter, self._entries = fitter, entries
+        self._hints = Hints(lean=True, defer=ends_in_known_loss(entries), whole=whole)
+        self._values: dict[Ref, Any] = {}
+        self._pairs: list[tuple[Tensor, Tensor]] = []  # what the user holds, and its new value
+        self.ran_whole = False
+
+    def run(self, targets: list[Ref | Held]) -> list[Tensor]:
+        last_use = {x: entry for entry in self._entries for x in entry.inputs if type(x) is Ref}
+        wanted = {target for target in targets if type(target) is Ref}
+        with ExitStack() as stack:
+            for entry in self._entries:
+                results = self._redo(entry, stack)
+                if len(results) != len(entry.outputs):
+                    raise refuse(None, "the step returned other tensors when it was run again.")
+                self._keep(entry, results, last_use.keys() | wanted)
+                del results
+                for source in entry.inputs:
+                    if type(source) is Ref and last_use[source] is entry and source not in wanted:
+                        self._values.pop(source, None)
+            self._fitter.settle()
+            found: list[Tensor] = lazy.real([self._value(target) for target in targets])
+        self._values.clear()
+        return found
+
+    def _value(self, source: Ref | Held) -> Any:
+        if isinstance(source, Ref):
+            return self._values[source]
+        if source.before is None:
+            return source.tensor
+        return torch.empty_like(source.tensor).copy_(source.before)
+
+    def _filled(self, arguments: Any) -> Any:
+        return tree.swap(arguments, (Ref, Held), self._value)  # type: ignore[arg-type]
+
+    def _redo(self, entry: Entry, stack: ExitStack) -> list[Any]:
+        if isinstance(entry, ModelCall):
+            call = entry.call
+            self._fitter.settle()
+            stack.enter_context(call.aside())
+            with call.bound_to(lazy.real(self._filled(entry.leaves))), call.settings.applied():
+                result, plan = self._fitter.run(call, entry.site, self._hints)
+                self.ran_whole |= bool(self._hints.whole and not plan.cuts and not plan.reason)
+                return entry.finish(result, plan)
+        assert isinstance(entry, Operation)
+        args, kwargs = self._filled((entry.args, entry.kwargs))
+        if entry.draws:
+            stack.enter_context(Undo(Draws(entry.draws.sources).restore))
+            entry.draws.restore()
+        with entry.settings.applied():
+            return entry.results(entry.function(*args, **kwargs), args)
+
+    def _keep(self, entry: Entry, results: list[Any], needed: set[Ref]) -> None:
+        for position, new in enumerate(results):
+            if Ref(entry, position) in needed:
+                self._values[Ref(entry, position)] = new
+            old = entry.outputs[position]()
+            if old is not None and new is not None and old is not new and host.is_dense(old):
+                self._pairs.append((old, new))
+        for position, hooks in entry.hooks:
+            if hooks is None:
+                results[position].register_hook(_retainer(entry.outputs[position]))
+            for hook in (hooks or {}).values():
+                if not (isinstance(hook, tape.WatchedHook) and hook.spent):
+                    results[position].register_hook(hook)
+
+    def matches(self, targets: list[tuple[Tensor, Tensor]]) -> bool:
+        """Whether the run gave the values that the user has seen."""
+        layouts = [e.plan.layout for e in self._entries if isinstance(e, ModelCall)]
+        reduced = [dtype for e in self._entries for _, dtype in _settings(e).autocast]
+        pairs = targets + [(a, b) for a, b in self._pairs if type(b) is Tensor and a.numel() < 2**20]
+        pairs = [(old, new) for old, new in pairs if old.is_floating_point()]
+        eps = max(
+            precision.coarsest(old for old, _ in pairs),
+            *(layout.eps if layout else 0.0 for layout in layouts),
+            *(torch.finfo(dtype).eps for dtype in reduced),
+        )
+        allowed = 4 * precision.tolerance(eps)
+        return all(
+            precision.distance(new, old) <= allowed
+            or (old.numel() == 1 and abs(float(new.detach() - old.detach())) <= allowed / 100)
+            for old, new in pairs
+        )
+
+    def overwrite(self) -> None:
+        """Gives the tensors that the user holds the values that the gradient will belong to."""
+        for old, new in self._pairs:
+            if not host.overlaps(old) and old.grad_fn is not None and not host.is_weight(old):
+                host.overwrite(old, lazy.values_of(new))
+
+    def forget(self) -> None:
+        self._pairs.clear()
+
+
+def _settings(entry: Entry) -> Any:
+    return entry.call.settings if isinstance(entry, ModelCall) else entry.settings  # type: ignore[attr-defined]
+
+
+def _retainer(reference: weakref.ref[Tensor]) -> Any:
+    def retain(gradient: Tensor) -> None:
+        if (old := reference()) is not None:
+            old.grad = gradient.detach().clone()
+
+    return retain

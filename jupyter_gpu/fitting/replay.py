@@ -1,0 +1,385 @@
+"""Runs a job in micro-batches, keeping no activations, and ties the result to the graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import engagement, graph, host, internals, precision, rows
+from jupyter_gpu.fitting.errors import CannotSplit, is_oom, refuse
+from jupyter_gpu.fitting.probe import Rule
+from jupyter_gpu.fitting.rows import Cut
+
+# The ids of the only leaves that the running backward asks for, if it names any.
+wanted: set[int] | None = None
+
+
+class Piece(NamedTuple):
+    inputs: list[Any]
+    outputs: list[Tensor]
+    since: int
+
+
+class Job:
+    """A function of `inputs` that can be computed on any cut of their rows."""
+
+    inputs: list[Any]
+    axes: list[int | None]
+    rules: list[Rule]
+    cuts: list[Cut]
+    eps: float
+    name: str
+
+    def run(self, inputs: list[Any], cut: Cut) -> list[Tensor]:
+        raise NotImplementedError
+
+    def aside(self) -> AbstractContextManager[Any]:
+        """The surroundings for running it again later. Refuses if those are gone."""
+        raise NotImplementedError
+
+    def recover(self, error: BaseException) -> bool:
+        """After an OOM in a replay: arranges for another try that needs less, if it can."""
+        raise NotImplementedError
+
+    def differentiated(self, seeds: dict[int, Tensor]) -> None:
+        """Tells which outputs a backward started from."""
+
+    def piece(self, cut: Cut) -> Piece:
+        since = internals.next_sequence_number()
+        inputs = []
+        for whole, axis in zip(self.inputs, self.axes, strict=True):
+            if isinstance(whole, Tensor):
+                part = rows.take(whole.detach(), axis, cut)
+                part = part.contiguous() if axis and whole.is_contiguous() else part
+                inputs.append(part.detach().requires_grad_(whole.requires_grad))
+            else:
+                inputs.append(rows.take(whole, axis, cut))
+        return Piece(inputs, self.run(inputs, cut), since)
+
+
+class Extension(Job):
+    """A job that runs another one and goes on from its outputs."""
+
+    def __init__(self, base: Job) -> None:
+        self.base, self.eps, self.name = base, base.eps, base.name
+        self.inputs, self.axes = base.inputs, base.axes
+
+    @property
+    def cuts(self) -> list[Cut]:  # type: ignore[override]
+        return self.base.cuts
+
+    def aside(self) -> AbstractContextManager[Any]:
+        return self.base.aside()
+
+    def recover(self, error: BaseException) -> bool:
+        return self.base.recover(error)
+
+
+class Gradients(graph.Sinks):
+    """Adds up the gradients of the cuts: of the job's inputs by position, of leaves by id."""
+
+    def __init__(self, job: Job) -> None:
+        self.sums: dict[int, Tensor] = {}
+        super().__init__(functools.partial(_add_to_leaf, self.sums))
+        self._job = job
+
+    def add(self, piece: Piece, cut: Cut, seeds: dict[int, Tensor], leaves: list[Tensor]) -> None:
+        seeds = {i: seed for i, seed in seeds.items() if piece.outputs[i].requires_grad}
+        outputs = [piece.outputs[index] for index in seeds]
+        piece.outputs.clear()  # the others may be large, and the backward does not need them
+        positions = [i for i, x in enumerate(piece.inputs) if getattr(x, "requires_grad", False)]
+        inputs = [piece.inputs[index] for index in positions]
+        found = self.backward(outputs, list(seeds.values()), inputs, leaves)
+        for index, gradient in zip(positions, found, strict=True):
+            if gradient is not None:
+                if index not in self.sums:
+                    self.sums[index] = torch.zeros_like(self._job.inputs[index])
+                rows.take(self.sums[index], self._job.axes[index], cut).add_(gradient)
+
+
+def _add_to_leaf(sums: dict[int, Tensor], leaf: Tensor, gradient: Tensor) -> None:
+    known = sums.get(id(leaf))
+    if known is None:
+        sparse = gradient.layout is not torch.strided
+        sums[id(leaf)] = gradient.clone() if sparse else torch.empty_like(leaf).copy_(gradient)
+    elif known.layout is torch.strided:
+        known.add_(gradient)
+    else:
+        sums[id(leaf)] = gradient + known
+
+
+@dataclass
+class Pass:
+    """What the first pass over a job leaves for its backward."""
+
+    job: Job
+    leaves: dict[int, Tensor] = field(default_factory=dict)
+    reached: set[int] = field(default_factory=set)  # inputs that the outputs depend on
+    trained: set[int] = field(default_factory=set)  # outputs that need a gradient
+    marks: dict[int, list[Tensor]] = field(default_factory=dict)
+    early: tuple[int, Tensor, dict[int, Tensor]] | None = None  # output, seed and gradients
+    fragile: bool = False  # float16 is involved, so the size of the seed matters
+
+    def sources(self) -> dict[int, Tensor]:
+        return {index: self.job.inputs[index] for index in sorted(self.reached)} | self.leaves
+
+    def tie(self, values: dict[int, Tensor]) -> dict[int, Tensor]:
+        """The values of some outputs, with a gradient that leads back through the job."""
+        tied = {index: value for index, value in values.items() if index in self.trained}
+        if not tied:
+            return values
+        with torch.inference_mode(False), torch.enable_grad():
+            results = _Replay.apply((self, tied), *self.sources().values())
+        return values | dict(zip(tied, results, strict=True))
+
+
+def forward(
+    job: Job, on_host: Collection[int] = (), early: tuple[int, Tensor | float] | None = None
+) -> tuple[Pass, dict[int, Tensor]]:
+    """With `early`, also takes the gradient of that output, seeded so, while it is at hand."""
+    done = Pass(job)
+    values: dict[int, Tensor] = {}
+    seeds: dict[int, Tensor] = {}
+    with Gradients(job) as gradients:
+        for cut in job.cuts:
+            piece = job.piece(cut)
+            leaves = _survey(done, piece)
+            with torch.no_grad():
+                for index in range(len(piece.outputs)):
+                    _join(job, values, index, piece.outputs[index], cut, index in on_host)
+                    if index in done.trained:
+                        mark = _fingerprint(piece.outputs[index], job.rules[index], cut)
+                        done.marks.setdefault(index, []).append(mark)
+            if early and (total := early[0] % len(piece.outputs)) in done.trained:
+                seeds = seeds or {total: torch.ones_like(values[total]).mul_(early[1])}
+                gradients.add(piece, cut, seeds, leaves)
+            del piece
+    for index, seed in seeds.items():
+        done.early = index, seed, gradients.sums
+    return done, values
+
+
+def _survey(done: Pass, piece: Piece) -> list[Tensor]:
+    done.trained.update(i for i, output in enumerate(piece.outputs) if output.requires_grad)
+    positions = {id(leaf): index for index, leaf in enumerate(piece.inputs)}
+    leaves = []
+    for leaf in graph.leaves_of(piece.outputs, piece.since):
+        if id(leaf) in positions:
+            done.reached.add(positions[id(leaf)])
+        else:
+            done.leaves[id(leaf)] = leaf
+            leaves.append(leaf)
+    return leaves
+
+
+class NoRoomForOutputs(Exception):
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def joined_form(part: Tensor, axis: int, cut: Cut) -> tuple[list[int], list[int]]:
+    """The whole output's shape, and the order of its axes in memory."""
+    shape = list(part.shape)
+    shape[axis] = shape[axis] // cut.size * cut.rows
+    order = sorted(range(part.dim()), key=lambda index: -part.stride(index))
+    return shape, sorted(order) if part.is_contiguous() or host.overlaps(part) else order
+
+
+def _join(
+    job: Job, values: dict[int, Tensor], index: int, part: Tensor, cut: Cut, on_host: bool
+) -> None:
+    rule = job.rules[index]
+    if not isinstance(rule, int):
+        if index not in values:
+            values[index] = part.detach().clone()
+        elif rule == "total":
+            values[index] += part
+        elif precision.distance(part, values[index]) > precision.tolerance(job.eps):
+            raise CannotSplit("an output without rows differs between micro-batches")
+        return
+    if index not in values and part.dim() > rule:
+        shape, order = joined_form(part, rule, cut)
+        try:
+            values[index] = (
+                host.empty(shape, part.dtype)
+                if on_host
+                else torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
+            )
+        except RuntimeError as error:
+            if is_oom(error):
+                raise NoRoomForOutputs(error) from None
+            raise
+    place = rows.take(values[index], rule, cut) if index in values else None
+    if place is None or place.shape != part.shape or place.dtype != part.dtype:
+        raise CannotSplit("the shape of its output depends on the rows that it is given")
+    place.copy_(part)
+
+
+def _fingerprint(output: Tensor, rule: Rule, cut: Cut) -> Tensor:
+    """For each row, a few of its values and its sum, at a cost that does not matter."""
+    output = output.detach()
+    if not isinstance(rule, int):
+        return output.sum().reshape(1, 1)
+    table = output.unflatten(rule, (cut.size, -1)).movedim(rule, 0)
+    sums = table.sum(tuple(range(1, table.dim()))).unsqueeze(1)
+    corner = table[(slice(None), *[slice(-1, None)] * (table.dim() - 2), slice(0, 8))]
+    return torch.cat([sums / table[0].numel() ** 0.5, corner.reshape(cut.size, -1)], 1)
+
+
+def _verify(done: Pass, marks: dict[int, list[Tensor]]) -> None:
+    job = done.job
+    for index, again in marks.items():
+        then, now = torch.cat(done.marks[index]), torch.cat(again)
+        if job.rules[index] == "total":
+            then, now = then.sum(), now.sum()
+        elif job.rules[index] == "same":
+            then, now = then[0], now[0]
+        allowed = precision.tolerance(max(job.eps, precision.coarsest([now])))
+        if precision.distance(now, then) > allowed:
+            raise refuse(
+                None,
+                f"{job.name} gave another result when it was run again for the backward. Its "
+                "forward draws from a generator of its own, or reads something that has changed "
+                "since. Draw with torch, or keep the generator as an attribute of the model.",
+            )
+
+
+def _replay(done: Pass, seeds: dict[int, Tensor], leaves: list[Tensor]) -> dict[int, Tensor]:
+    job = done.job
+    marks: dict[int, list[Tensor]] = {index: [] for index in seeds}
+    with engagement.engaged(), job.aside(), Gradients(job) as gradients:
+        for cut in job.cuts:
+            piece = job.piece(cut)
+            for index in seeds:
+                marks[index].append(_fingerprint(piece.outputs[index], job.rules[index], cut))
+            gradients.add(piece, cut, _seeds_for(job, seeds, cut), leaves)
+            del piece
+    _verify(done, marks)
+    return gradients.sums
+
+
+def _seeds_for(job: Job, seeds: dict[int, Tensor], cut: Cut) -> dict[int, Tensor]:
+    return {
+        index: rows.take(seed, rule, cut) if isinstance(rule := job.rules[index], int) else seed
+        for index, seed in seeds.items()
+        if cut.start == 0 or job.rules[index] != "same"
+    }
+
+
+def _early_gradients(done: Pass, seeds: dict[int, Tensor]) -> dict[int, Tensor] | None:
+    early, done.early = done.early, None
+    if early is None or list(seeds) != [early[0]]:
+        return None
+    index, seed, sums = early
+    factor = seeds[index] / seed
+    # A new loss scale, or an overflow, has to show as it would in the plain cell.
+    if done.fragile and not (
+        0.51 < float(factor) < 1.96
+        and all(torch.stack([s.abs().sum().isfinite().cpu() for s in sums.values()]))
+    ):
+        return None
+    for total in sums.values():
+        total.mul_(factor.to(total.device))
+    return sums
+
+
+class _Derivative(Extension):
+    """The job's backward as a job, so that a second derivative is split like the first."""
+
+    def __init__(self, done: Pass, seeds: dict[int, Tensor], sources: dict[int, Tensor]) -> None:
+        job = done.job
+        super().__init__(job)
+        self._seeded, self._sources, self._leaves = list(seeds), sources, done.leaves
+        rules = [job.rules[index] for index in seeds]
+        self.inputs = [*job.inputs, *seeds.values()]
+        self.axes = [*job.axes, *(rule if isinstance(rule, int) else None for rule in rules)]
+        axes = [None if key in done.leaves else job.axes[key] for key in sources]
+        self.rules = ["total" if axis is None else axis for axis in axes]
+
+    def run(self, inputs: list[Any], cut: Cut) -> list[Tensor]:
+        count = len(self.base.inputs)
+        outputs = self.base.run(inputs[:count], cut)
+        pairs = [
+            (outputs[index], seed)
+            for index, seed in zip(self._seeded, inputs[count:], strict=True)
+            if outputs[index].requires_grad and (cut.start == 0 or self.base.rules[index] != "same")
+        ]
+        sources = [self._leaves[k] if k in self._leaves else inputs[k] for k in self._sources]
+        with graph.Sinks(lambda *_: None) as muted, torch.enable_grad():
+            muted.tap(self._leaves.values())
+            return list(
+                torch.autograd.grad(
+                    [output for output, _ in pairs],
+                    sources,
+                    [seed for _, seed in pairs],
+                    create_graph=True,
+                    materialize_grads=True,
+                )
+            )
+
+
+def _differentiable(
+    done: Pass, seeds: dict[int, Tensor], sources: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    job = _Derivative(done, seeds, sources)
+    with engagement.engaged(), job.aside():
+        second, values = forward(job)
+    return dict(zip(sources, second.tie(values).values(), strict=True))
+
+
+def _persist(job: Job, attempt: Callable[[], dict[int, Tensor]]) -> dict[int, Tensor]:
+    while True:
+        try:
+            return attempt()
+        except NoRoomForOutputs as signal:
+            raise signal.error from None
+        except RuntimeError as error:
+            if not (is_oom(error) and job.recover(error)):
+                raise
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, payload: tuple[Pass, dict[int, Tensor]], *_: Tensor) -> Any:
+        done, values = payload
+        ctx.done, ctx.indices, ctx.count = done, list(values), len(done.sources())
+        ctx.forget_gradients = functools.partial(_forget, done)
+        ctx.set_materialize_grads(False)
+        return tuple(value.data for value in values.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        seeds = {i: g for i, g in zip(ctx.indices, gradients, strict=True) if g is not None}
+        if not seeds:
+            return (None,) * (1 + ctx.count)
+        done: Pass | None = ctx.done
+        if done is None:
+            raise RuntimeError("Trying to backward through the graph a second time.")
+        done.job.differentiated(seeds)
+        sources = {
+            key: source
+            for key, source in done.sources().items()
+            if source.requires_grad and (wanted is None or source.grad_fn or id(source) in wanted)
+        }
+        if torch.is_grad_enabled():
+            sums = _persist(done.job, lambda: _differentiable(done, seeds, sources))
+        else:
+            leaves = [source for key, source in sources.items() if key in done.leaves]
+            sums = _early_gradients(done, seeds) or _persist(
+                done.job, lambda: _replay(done, seeds, leaves)
+            )
+        if not internals.backward_keeps_graph():
+            ctx.done = ctx.forget_gradients = None
+        return None, *(sums.pop(key, None) for key in done.sources())
+
+
+def _forget(done: Pass, freed: graph.Freed) -> None:
+    for gradient in done.early[2].values() if done.early else ():
+        freed.note(gradient)
+    done.early = None

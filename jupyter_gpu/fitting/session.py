@@ -1,0 +1,259 @@
+"""What happens at each model call, tensor operation and backward while a cell is watched."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from jupyter_gpu.fitting import engagement, graph, internals, lazy, recompute, tape, tree
+from jupyter_gpu.fitting.anatomy import Anatomy, anatomy_of
+from jupyter_gpu.fitting.backward import Backward
+from jupyter_gpu.fitting.budget import Budget
+from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.errors import RunsBackward, is_oom, refuse
+from jupyter_gpu.fitting.fitter import Fitter, Hints
+from jupyter_gpu.fitting.journal import Journal
+from jupyter_gpu.fitting.planning import Planning
+from jupyter_gpu.fitting.rescue import Rescue, in_cuts
+from jupyter_gpu.fitting.tape import ModelCall, Operation, Tape
+
+_TRIVIAL = lazy.METADATA | {
+    Tensor.grad.__get__, Tensor.grad.__set__, Tensor.__hash__,  # type: ignore[attr-defined]
+    torch._C._set_grad_enabled,
+}  # fmt: skip
+_HOOKING = (Tensor.register_hook, Tensor.retain_grad)
+_LARGE_OUTPUT = 1 << 18  # bytes; below that, a loss without a gradient is not worth watching
+_PATIENCE = 4  # backwards that a call may wait through while operations are still recorded
+_is_compiling = torch.compiler.is_compiling
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_compiling() or func in _TRIVIAL or engagement.listener != self._session.thread:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return self._session.operate(func, args, kwargs or {})
+
+
+class Session:
+    def __init__(self, planning: Planning, journal: Journal, budget: Budget, splits: bool) -> None:
+        """Unless it `splits`, it only holds the models to the budget."""
+        self.thread = threading.get_ident()
+        self.journal, self.tape, self._splits = journal, Tape(), splits
+        self.fitter = Fitter(planning, journal, budget, lambda freed: self.rescue.relieve(freed))
+        self.rescue = Rescue(self.tape, self.fitter, journal, budget)
+        self._backward = Backward(self.tape, self.rescue, self.fitter, journal)
+        self.models: dict[int, Any] = {}  # weak references, for a diagnosis
+        self.sharded: str | None = None
+        self.running: Call | None = None
+        self._watcher = _Watcher(self)
+        self._watching = False
+        self._needs_graph = False  # whether DistributedDataParallel looks through the outputs
+
+    def _pause(self) -> None:
+        engagement.listener = 0
+        if self._watching:
+            internals.remove_mode(self._watcher)
+
+    def _resume(self, watching: bool) -> None:
+        self._watching = watching
+        if watching:
+            internals.insert_mode(self._watcher)
+        engagement.listener = self.thread
+
+    def close(self, finished: bool) -> None:
+        engagement.listener = 0
+        internals.remove_mode(self._watcher)
+        self._watching = False
+        if finished:
+            self.fitter.settle()
+
+    def call(
+        self,
+        module: nn.Module,
+        method: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """An outermost call of a module, or of one of its methods below the module's own hooks."""
+        anatomy = anatomy_of(module)
+        if not anatomy.is_model or internals.in_transform():
+            return function(*args, **kwargs)
+        if anatomy.is_wrapper or anatomy.has_inner_hooks() or (
+            method == "__call__" and anatomy.has_own_hooks()
+        ):  # fmt: skip
+            return self._look_through(module, anatomy, method, function, args, kwargs)
+        watching = self._watching
+        try:
+            self._pause()
+            if self.fitter.waiting:
+                self.fitter.settle()
+            call = Call(module, anatomy, method, function, args, kwargs)
+            if call.tensors:
+                self.running = call
+                result, large = self._fit(call)
+                watching = large or bool(self.tape.calls and self.tape.waiting())
+                return result
+        except RunsBackward:
+            anatomy.is_model = False
+            call.rewind()
+        finally:
+            self.running = None
+            self._resume(watching)
+        return function(*args, **kwargs)
+
+    def _look_through(
+        self, module: nn.Module, anatomy: Anatomy, method: str, function: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Hooks and DistributedDataParallel must see each batch once, so their parts are fitted."""
+        if anatomy.is_wrapper:
+            self._backward.distributed = True
+            self._needs_graph |= any(
+                getattr(module, name, False) for name in ("find_unused_parameters", "static_graph")
+            )
+        elif method == "forward" and recompute.is_plain_sequence(module):
+            return recompute.run_in_order(recompute.grouped(module, math.inf), *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _fit(self, call: Call) -> tuple[Any, bool]:
+        anatomy, fitter = call.anatomy, self.fitter
+        if any(type(tensor) is lazy.Lazy for tensor in call.tensors):
+            call.bind(lazy.real(call.leaves))
+        if id(call.module) not in self.models:
+            self.models[id(call.module)] = weakref.ref(call.module)
+        if anatomy.sharded or not self._splits or (call.tree and call.tree.has_cache):
+            return self._hands_off(call), False
+        call.remember(anatomy.is_new(call.module))
+        site = fitter.planning.site(call)
+        entry = ModelCall(call, site, self.journal.steps)
+        if self.journal.waiting and not self.tape.waiting():
+            self.journal.flush()
+        if self._needs_graph and site.pressed:
+            result, plan = fitter.run(call, site, Hints(defer=False))
+        else:
+            result, plan = fitter.run(call, site)
+        results = entry.finish(result, plan)
+        large = False
+        if call.settings.grad and tape.attach(entry, results, entry.since):
+            entry.keep_changed_inputs()
+            self.tape.add(entry)
+        else:
+            site.succeeded()
+            large = any(type(t) is lazy.Lazy or t.numel() * 4 > _LARGE_OUTPUT for t in results)
+        call.bind([])
+        return result, large
+
+    def _hands_off(self, call: Call) -> Any:
+        self.sharded = self.sharded or call.anatomy.sharded
+        cached = self._splits and not call.anatomy.sharded
+        args, kwargs = call.args, call.kwargs
+        call.bind([])  # a cache frees its old entries one by one, unless they are held here
+        call.args, call.kwargs = args, kwargs
+        try:
+            return self.fitter.plainly(call)
+        except RuntimeError as error:
+            if cached and is_oom(error):
+                self.journal.oom(error, "forward", call.name)
+                refuse(
+                    error,
+                    f"{call.name} was given a key-value cache, which a second try would corrupt. "
+                    "Generate fewer sequences at a time, or shorter ones.",
+                )
+            raise
+
+    def operate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A tensor operation outside the models. The mode is off while this runs."""
+        try:
+            engagement.listener = 0
+            if function in _HOOKING:
+                args = lazy.real(args)
+                result = function(*args, **kwargs)
+                tape.watch_hook(function, args[0], result)
+                return result
+            entry = None
+            if torch.is_grad_enabled() and _needs_gradient(args, kwargs):
+                entry = Operation(function, args, kwargs)
+            if self.fitter.waiting and tape.changes_in_place(getattr(function, "__name__", ""), kwargs):
+                self.fitter.settle()
+            since = internals.next_sequence_number()
+            collectives = internals.collectives_so_far()
+            try:
+                result = function(*args, **kwargs)
+            except RuntimeError as error:
+                result = self._retry(function, args, kwargs, entry, error, collectives)
+            if entry is not None:
+                entry.is_scalar = type(result) is Tensor and not result.dim()
+                if internals.collectives_so_far() != collectives:
+                    entry.flaw = "the loss exchanges data with other processes"
+                if tape.attach(entry, entry.results(result, args), since):
+                    self.tape.add(entry)
+            return result
+        finally:
+            engagement.listener = self.thread
+
+    def _retry(
+        self, function: Any, args: Any, kwargs: Any, entry: Any, error: RuntimeError, collectives: int
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        impure = tape.changes_in_place(name, kwargs) or name.startswith(("_foreach", "_fused"))
+        if not is_oom(error) or impure or internals.collectives_so_far() != collectives:
+            raise error
+        if entry is None and (result := in_cuts(function, args, kwargs)) is not None:
+            self.journal.oom(error, "loss")
+            return result
+        operands = list(tree.tensors_in((args, kwargs)))
+        return self.rescue.operation(lambda: function(*args, **kwargs), entry, operands, error)
+
+    def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        """`autograd.Function.apply`, which no mode gets to see."""
+        if not self._watching:
+            return function(*lazy.real(args), **kwargs)
+        try:
+            self._pause()
+            args = lazy.real(args)
+            return self.operate(function, args, kwargs)
+        finally:
+            self._resume(True)
+
+    def backward(self, run: Callable[[Backward], Any]) -> Any:
+        watching = False
+        try:
+            self._pause()
+            result = run(self._backward)
+            if self.tape.calls:
+                steps = self.journal.steps
+                watching = any(steps - call.step < _PATIENCE for call in self.tape.waiting())
+            if self.journal.waiting:
+                self.journal.flush()
+            return result
+        finally:
+            self._resume(watching)
+
+    def backward_inside_a_model(self) -> None:
+        call = self.running
+        if call is not None and threading.get_ident() == self.thread:
+            if self.fitter.managing and not internals.in_backward():
+                raise RunsBackward
+            call.anatomy.is_model = False
+            call.trained = True
+
+    def free_graphs(self) -> None:
+        """After a refusal: the user's variables still hold the failed step's graph."""
+        roots = [tensor.grad_fn for tensor in self.tape.tensors()]
+        graph.drop(roots, 0, (), graph.Freed())
+
+
+def _needs_gradient(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if args and type(args[0]) is Tensor and args[0].requires_grad:
+        return True
+    return any(tensor.requires_grad for tensor in tree.tensors_in((args, kwargs)))

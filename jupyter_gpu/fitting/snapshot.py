@@ -1,0 +1,207 @@
+"""A model's state before a call, so that the call can be made again from the same start."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import is_, methodcaller
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from jupyter_gpu.fitting import host, internals
+from jupyter_gpu.fitting.anatomy import Anatomy, values_of
+from jupyter_gpu.fitting.errors import refuse
+
+_SMALL_BUFFER = 1 << 14  # elements; larger ones are copied only if they were seen to change
+_LARGEST_TRIAL_COPY = 1 << 26  # bytes
+_BULKY = 1 << 14  # bytes
+_SMALL_CONTAINER = 256
+_training = methodcaller("get", "training")
+
+
+class _Released:
+    """Stands for a large tensor attribute that is not kept, since the plain cell would free it."""
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self._name, self.tensor = name, weakref.ref(tensor)
+
+    def _complain(self, *_: object, **__: object) -> NoReturn:
+        raise refuse(
+            None,
+            f"the forward reads self.{self._name}, which the attempt that ran out of memory has "
+            "already overwritten. Start with --micro-batch N.",
+        )
+
+    __getattr__ = __getitem__ = __len__ = __mul__ = __rmul__ = __add__ = _complain
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise refuse(None, "the forward reads a tensor that it has already overwritten.")
+
+
+class Snapshot:
+    """Training flags, buffers, and the attributes of modules that are not torch.nn's own."""
+
+    __slots__ = ("_anatomy", "_attributes", "_buffers", "_containers", "_copies", "_flags", "_root")
+
+    def __init__(self, root: nn.Module, anatomy: Anatomy, thorough: bool = False) -> None:
+        """With `thorough`, large buffers are copied too, to learn whether they change."""
+        self._root, self._anatomy = root, anatomy
+        self._flags = [vars(root).get("training"), *map(_training, anatomy.inner_attributes)]
+        self._attributes: list[dict[str, Any]] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._buffers: list[tuple[Any, str, Tensor | None, int]] = []
+        self._copies: list[tuple[list[Tensor], Tensor]] = []
+        if anatomy.is_custom:
+            self._keep_attributes()
+        if anatomy.buffers:
+            self._keep_buffers(thorough)
+
+    @property
+    def flags(self) -> tuple[bool | None, ...]:
+        return tuple(self._flags)
+
+    def _keep_attributes(self) -> None:
+        self._attributes = list(map(dict.copy, self._anatomy.custom_attributes(self._root)))
+        for index, key in self._anatomy.containers:
+            container = self._attributes[index].get(key)
+            if isinstance(container, list | dict | set):
+                small = len(container) <= _SMALL_CONTAINER
+                self._containers.append((container, container.copy() if small else len(container)))
+        self._release_bulky()
+
+    def _release_bulky(self) -> None:
+        for index, key in self._anatomy.bulky:
+            if isinstance(old := self._attributes[index].get(key), Tensor):
+                self._attributes[index][key] = _Released(key, old)
+
+    def _keep_buffers(self, thorough: bool) -> None:
+        groups = defaultdict(list)
+        for index, home, rests_in_eval in self._anatomy.buffers:
+            if rests_in_eval and self._flags[index] is False:
+                continue
+            for key, buffer in home.items():
+                dense = buffer is not None and host.is_dense(buffer)
+                self._buffers.append((home, key, buffer, internals.version(buffer) if dense else 0))
+                if not dense:
+                    continue
+                if buffer.numel() <= _SMALL_BUFFER:
+                    groups[buffer.device, buffer.dtype].append(buffer)
+                elif index in self._anatomy.moving or (
+                    thorough and buffer.is_floating_point() and buffer.nbytes < _LARGEST_TRIAL_COPY
+                ):
+                    self._copies.append(([buffer], host.copy(buffer).view(-1)))
+        with torch.no_grad():
+            for (device, _), buffers in groups.items():
+                flat = internals.concatenate(buffers)
+                self._copies.append((buffers, host.copy(flat) if device.type == "cpu" else flat))
+
+    def covers(self, tensor: Tensor) -> bool:
+        """Whether `restore` undoes a write to this tensor's memory."""
+        storage = tensor.untyped_storage()
+        return any(b.untyped_storage() is storage for buffers, _ in self._copies for b in buffers)
+
+    def lost_buffer(self) -> str | None:
+        """The name of a buffer that was changed in place and cannot be restored."""
+        for _, key, buffer, version in self._buffers:
+            changed = buffer is not None and host.is_dense(buffer)
+            if changed and internals.version(buffer) != version and not self.covers(buffer):  # type: ignore[arg-type]
+                return key
+        return None
+
+    def restore(self, buffers: bool = True) -> None:
+        everyone = [vars(self._root), *self._anatomy.inner_attributes]
+        for attributes, flag in zip(everyone, self._flags, strict=True):
+            if flag is not None:
+                attributes["training"] = flag
+        for now, then in self._pairs():
+            if not _unchanged(now, then):
+                for key in now.keys() - then.keys() - {"forward"}:
+                    del now[key]
+                now.update({k: _alive(v) for k, v in then.items() if k != "forward"})
+        for container, then in self._containers:
+            if not isinstance(then, int):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(then)
+            elif isinstance(container, list):
+                del container[then:]
+        if buffers:
+            self._restore_buffers()
+
+    def _restore_buffers(self) -> None:
+        for home, key, buffer, _ in self._buffers:
+            if isinstance(home, dict):
+                home[key] = buffer
+        for buffers, flat in self._copies:
+            parts = flat.split([buffer.numel() for buffer in buffers])
+            for buffer, part in zip(buffers, parts, strict=True):
+                if not host.overlaps(buffer):
+                    host.overwrite(buffer, part.view(buffer.shape))
+
+    def _pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        return zip(self._anatomy.custom_attributes(self._root), self._attributes, strict=False)
+
+    def changes(self) -> dict[tuple[int, str], Any]:
+        """The new value of each attribute that was set, or container that was filled, since."""
+        found: dict[tuple[int, str], Any] = {}
+        if not self._attributes:
+            return found
+        homes = self._anatomy.custom_attributes(self._root)
+        now, then = values_of(homes), values_of(self._attributes)
+        if len(now) != len(then) or not all(map(is_, now, then)):
+            for index, (new, old) in enumerate(self._pairs()):
+                if not _unchanged(new, old):
+                    for key, value in new.items():
+                        if key != "forward" and (key not in old or _alive(old[key]) is not value):
+                            found[index, key] = value
+        for container, before in self._containers:
+            if len(container) != before if isinstance(before, int) else (
+                not _unchanged(container, before)
+            ):  # fmt: skip
+                for index, key in self._anatomy.containers:
+                    if homes[index].get(key) is container:
+                        found[index, key] = container.copy()
+        return found
+
+    def buffers_now(self) -> Iterator[tuple[str, Tensor]]:
+        for home, key, *_ in self._buffers:
+            if (buffer := home[key]) is not None:
+                yield key, buffer
+
+    def learn(self, changes: dict[tuple[int, str], Any], thorough: bool) -> None:
+        """After a call: notes what later snapshots must copy, and what they must not hold."""
+        anatomy = self._anatomy
+        for place, value in changes.items():
+            if isinstance(value, Tensor) and host.is_dense(value) and value.nbytes > _BULKY:
+                anatomy.bulky.add(place)
+            elif type(value) in (list, dict, set) and place not in anatomy.containers:
+                anatomy.containers.append(place)
+        if changes:
+            self._release_bulky()
+        if not thorough:
+            return
+        for buffers, flat in self._copies:
+            large = buffers[0]
+            if large.numel() > _SMALL_BUFFER and not torch.equal(host.copy(large).view(-1), flat):
+                anatomy.moving.update(
+                    index
+                    for index, home, _ in anatomy.buffers
+                    if any(buffer is large for buffer in home.values())
+                )
+
+
+def _alive(value: Any) -> Any:
+    if type(value) is _Released and (tensor := value.tensor()) is not None:
+        return tensor
+    return value
+
+
+def _unchanged(now: Any, then: Any) -> bool:
+    if isinstance(now, set):
+        return bool(now == then)
+    if isinstance(now, dict):
+        now, then = now.values(), then.values()
+    return len(now) == len(then) and all(map(is_, now, then))

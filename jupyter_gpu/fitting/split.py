@@ -1,0 +1,151 @@
+"""A model call as a job that runs in micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import host, internals, replay, tree, trial
+from jupyter_gpu.fitting.ambient import Draws
+from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.errors import CannotSplit, refuse
+from jupyter_gpu.fitting.losses import Formula, Term
+from jupyter_gpu.fitting.probe import Rule
+from jupyter_gpu.fitting.rows import Cut
+from jupyter_gpu.fitting.sizing import Plan, Site
+
+
+class Planner(Protocol):
+    def surroundings(self, call: Call, plan: Plan) -> AbstractContextManager[Any]: ...
+
+    def replan(self, job: Split, error: BaseException) -> Plan | None: ...
+
+
+class Split(replay.Job):
+    """Its outputs are the call's tensors, each stock loss's total and count, and then statistics."""
+
+    def __init__(self, call: Call, site: Site, plan: Plan, planner: Planner) -> None:
+        assert plan.layout and plan.cuts
+        self.call, self.site, self.plan, self.layout = call, site, plan, plan.layout
+        self.name, self.eps, self.cuts = call.name, plan.layout.eps, plan.cuts
+        self.inputs, self.axes = call.inputs(), list(plan.layout.guess.axes)
+        self.devices = call.devices()
+        self.drew = self.is_part = False
+        self.head: replay.Piece | None = None  # the first cut, if it has run ahead
+        self._planner = planner
+        self._statistics = call.running_statistics()
+        self._draws: dict[Cut, Draws] = {}
+        self._first: trial.Result | None = None  # without its tensors
+        self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
+        self._watched += [] if call.renormalizes() else call.weights
+        self._versions = list(map(internals.version, self._watched))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether other cuts would give the same outputs."""
+        return not (self.drew or self.layout.random or self.layout.batchnorm)
+
+    def piece(self, cut: Cut) -> replay.Piece:
+        head, self.head = self.head, None
+        return head or super().piece(cut)
+
+    def run(self, inputs: list[Any], cut: Cut) -> list[Tensor]:
+        call, layout = self.call, self.layout
+        call.snapshot.restore()
+        draws = self._draws.setdefault(cut, Draws(call.draws.sources))
+        draws.restore()  # also in the first pass: cuDNN reseeds its dropout when the state is set
+        eager: AbstractContextManager[Any] = call.uncompiled() if layout.terms else nullcontext()
+        with call.settings.applied(), eager, self._planner.surroundings(call, self.plan):
+            result = trial.evaluate(call, inputs, layout.guess, id if layout.terms else None)
+        self.drew = self.drew or draws.moved()
+        if unforeseen := call.snapshot.changes().keys() - layout.state:
+            raise CannotSplit(f"its forward sets self.{min(unforeseen)[1]}")
+        self._check(result)
+        outputs = [result.leaves[index] for index in self._kept]
+        outputs += [part for term in result.terms for part in (term.total, term.count)]
+        return outputs + [buffer * (cut.size / cut.rows) for buffer in self._statistics]
+
+    def _check(self, result: trial.Result) -> None:
+        rules = self.layout.rules
+        if self._first is None:
+            leaves = [None if isinstance(x, Tensor) else x for x in result.leaves]
+            terms = [term._replace(total=None, count=None) for term in result.terms]  # type: ignore[arg-type]
+            self._first, self._formulas = trial.Result(result.shape, leaves, terms), result.formulas()
+            self._kept = [i for i, x in enumerate(leaves) if x is None and not self._formulas[i]]
+            kept: list[Any] = [rules[index] for index in self._kept if index < len(rules)]
+            extra: list[Rule] = ["total"] * (2 * len(terms) + len(self._statistics))
+            self.rules = kept + extra
+        if not (
+            len(result.terms) == self.layout.terms
+            and [isinstance(r, Formula) for r in rules] == list(map(bool, self._formulas))
+            and tree.same(result.shape, self._first.shape)
+            and tree.same(result.formulas(), self._formulas)
+        ):
+            raise CannotSplit("what it returns differs in kind between micro-batches")
+
+    @property
+    def output_count(self) -> int:
+        return len(self._kept)
+
+    def early_seed(self) -> Tensor | float | None:
+        """The gradient to expect for a loss's total, or None if it is not to be taken early."""
+        if not self.plan.early:
+            return None
+        seed, self.site.early = self.site.seed, False  # until a backward shows that it was used
+        return seed if seed is not None or self.layout.float16 else 1 / self.cuts[0].rows
+
+    def differentiated(self, seeds: dict[int, Tensor]) -> None:
+        if self.layout.terms == 1:
+            self.note_seeds(seeds, self.output_count)
+
+    def note_seeds(self, seeds: dict[int, Tensor], total: int) -> bool:
+        alone = list(seeds) == [total] and not torch.is_grad_enabled()
+        if self.site.early is not None:
+            self.site.early = alone
+        self.site.seed = seeds[total].detach() if alone and self.layout.float16 else None
+        return alone
+
+    def commit(self, values: dict[int, Tensor]) -> None:
+        """Running statistics advance once, by the mean of what each micro-batch would do."""
+        first = self.output_count + 2 * self.layout.terms
+        for index, buffer in enumerate(self._statistics, first):
+            host.overwrite(buffer, values.pop(index))
+
+    def assemble(self, output: Callable[[int], Tensor]) -> Any:
+        """The call's result, around the job's outputs."""
+        assert self._first
+        leaves, first = list(self._first.leaves), self.output_count
+        for index, position in enumerate(self._kept):
+            leaves[position] = output(index)
+        terms = [
+            Term(output(first + 2 * i), output(first + 2 * i + 1), term.mean, term.dtype)
+            for i, term in enumerate(self._first.terms)
+        ]
+        for position, formula in enumerate(self._formulas):
+            if formula:
+                leaves[position] = formula.evaluate(terms, self.inputs)
+        return tree.build(self._first.shape, leaves)
+
+    def check_unchanged(self) -> None:
+        if list(map(internals.version, self._watched)) != self._versions:
+            raise refuse(
+                None,
+                f"a weight or an input of {self.name} was changed in place between its forward "
+                "and the backward, so the forward cannot be run again. Change it after backward().",
+            )
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.check_unchanged()
+        with self.call.aside():
+            yield
+
+    def recover(self, error: BaseException) -> bool:
+        plan = self._planner.replan(self, error)
+        if plan and plan.cuts:
+            self.plan, self.cuts = plan, plan.cuts
+        return plan is not None

@@ -1,0 +1,267 @@
+"""A record of the model calls and operations that lead to a loss, so that they can be redone.
+
+An entry hangs on the graph node that it made, and dies with it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import ambient, host, internals, tree
+from jupyter_gpu.fitting.ambient import Draws, Settings
+from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.internals import Node
+from jupyter_gpu.fitting.lazy import Lazy
+from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site
+
+_LABEL = "jupyter_gpu"
+_DRAWING = ("dropout", "gumbel", "rrelu", "attention", "bernoulli", "normal", "lstm", "gru")
+_IN_PLACE = frozenset(f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow".split())
+_order = itertools.count()
+
+
+class Ref(NamedTuple):
+    """An output of an entry."""
+
+    entry: Entry
+    position: int
+
+
+class Held(NamedTuple):
+    """A tensor that came from elsewhere. `before` has its values if the entry changed them."""
+
+    tensor: Tensor
+    version: int
+    before: Tensor | None = None
+
+
+class Entry:
+    __slots__ = ("__weakref__", "flaw", "hooks", "inputs", "order", "outputs", "released")
+
+    def __init__(self) -> None:
+        self.order = next(_order)
+        self.inputs: list[Ref | Held] = []
+        self.outputs: list[weakref.ref[Tensor]] = []
+        self.hooks: tuple[tuple[int, Any], ...] = ()  # for outputs; None stands for retain_grad
+        self.flaw: str | None = None  # why it cannot be redone
+        self.released = False
+
+    def note(self, tensor: Tensor) -> Ref | Held:
+        label = label_of(tensor)
+        source = label or Held(tensor, internals.version(tensor))
+        self.inputs.append(source)
+        return source
+
+    def release(self) -> None:
+        """Its backward is over: like autograd, let go of everything."""
+        self.inputs, self.released = [], True
+
+
+class Operation(Entry):
+    __slots__ = ("args", "draws", "function", "in_place", "is_scalar", "kwargs", "settings")
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.function, self.settings = function, Settings.now()
+        name = getattr(function, "__name__", "")
+        self.in_place = changes_in_place(name, kwargs)
+        self.args = tree.swap(args, Tensor, self.note)
+        self.kwargs = tree.swap(kwargs, Tensor, self.note) if kwargs else kwargs
+        self.draws = None
+        if _may_draw(name):
+            devices = {t.device for t in tree.tensors_in(args) if not t.is_cpu}
+            self.draws = Draws(ambient.generators(devices, host=False))
+        if self.in_place and args and isinstance(args[0], Tensor):
+            self._keep_target(args[0])
+
+    def _keep_target(self, target: Tensor) -> None:
+        first = self.args[0]
+        base = None if type(target) is Lazy else internals.base_of(target)
+        if isinstance(first, Held):
+            if base is None and host.is_dense(target) and not target.requires_grad:
+                self.inputs[0] = first._replace(before=host.copy(target))
+                self.args = (self.inputs[0], *self.args[1:])
+            else:
+                self.flaw = "a part of a tensor was changed in place on the way to the loss"
+        elif base is not None and (label := label_of(base)):
+            self.inputs.append(label)
+
+    def results(self, result: Any, args: tuple[Any, ...]) -> list[Any]:
+        """The tensors that it made or changed, in an order that a redo repeats."""
+        if type(result) is Tensor and not self.in_place:
+            return [result]
+        found = list(tree.tensors_in(result))
+        if self.in_place and args and isinstance(args[0], Tensor):
+            found += [args[0], None if type(args[0]) is Lazy else internals.base_of(args[0])]
+        return found
+
+    def release(self) -> None:
+        self.inputs, self.released, self.args, self.kwargs = [], True, (), {}
+
+
+class ModelCall(Entry):
+    __slots__ = ("call", "dropped", "in_eval", "leaves", "plan", "since", "site", "step", "until", "work")
+
+    def __init__(self, call: Call, site: Site, step: int) -> None:
+        super().__init__()
+        self.call, self.site, self.step = call, site, step
+        self.leaves = [self.note(x) if isinstance(x, Tensor) else x for x in call.leaves]
+        self.plan: Plan = PLAIN
+        self.dropped = False
+        self.in_eval = not call.module.training
+        self.work, self.since = call.work(), call.since
+
+    def finish(self, result: Any, plan: Plan) -> list[Any]:
+        """The tensors that the call made: its result, what it left on modules, changed inputs."""
+        call = self.call
+        changes, changed = call.finish()
+        self.plan, self.until = plan, internals.next_sequence_number()
+        if type(result) is Tensor and not changes and not changed:
+            return [result]
+        found = tree.Tree((result, [changes[place] for place in sorted(changes)])).leaves
+        return [x for x in found if isinstance(x, Tensor)] + [call.tensors[i] for i in changed]
+
+    def keep_changed_inputs(self) -> None:
+        for index in self.call.changed_inputs():
+            held = self.inputs[index]
+            if isinstance(held, Held):
+                if index not in self.call.copies or held.tensor.requires_grad:
+                    self.flaw = f"{self.call.name} changed its input in place"
+                kept = self.inputs[index] = held._replace(before=self.call.copies.get(index))
+                self.leaves = [kept if leaf is held else leaf for leaf in self.leaves]
+
+    def release(self) -> None:
+        self.inputs, self.released, self.leaves = [], True, []
+        del self.call
+
+
+def changes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    if name[-1:] == "_" and (name[-2:] != "__" or name in _IN_PLACE):
+        return name != "requires_grad_"
+    return bool(kwargs) and (kwargs.get("inplace") is True or "out" in kwargs)
+
+
+@functools.cache
+def _may_draw(name: str) -> bool:
+    return any(word in name for word in _DRAWING)
+
+
+def label_of(tensor: Tensor) -> Ref | None:
+    if type(tensor) is Lazy:
+        return tensor.value.label  # type: ignore[no-any-return]
+    node = tensor.grad_fn
+    if node is None:
+        return None
+    found = node.metadata.get((_LABEL, tensor.output_nr))  # type: ignore[attr-defined]
+    if found is None:
+        return None
+    if found[1] != internals.version(tensor):
+        found[0].entry.flaw = "a tensor was changed in place, out of autograd's sight"
+    return found[0]  # type: ignore[no-any-return]
+
+
+def labels_on(node: Node) -> list[Ref]:
+    items = node.metadata.items()
+    return [found[0] for key, found in items if type(key) is tuple and key[0] == _LABEL]
+
+
+def _put_label(label: Ref, tensor: Tensor) -> None:
+    if node := tensor.grad_fn:
+        node.metadata[_LABEL, tensor.output_nr] = label, internals.version(tensor)  # type: ignore[index]
+
+
+def attach(entry: Entry, results: list[Any], since: int) -> bool:
+    """Labels the results that the entry added to the graph. Returns whether there were any."""
+    attached = False
+    for position, tensor in enumerate(results):
+        entry.outputs.append(_NOTHING if tensor is None else weakref.ref(tensor))
+        if type(tensor) is Lazy:
+            if tensor.value.label is None and tensor.value.like.requires_grad:
+                tensor.value.label, attached = Ref(entry, position), True
+                tensor.value.on_real = functools.partial(_put_label, tensor.value.label)
+        elif tensor is not None and (node := tensor.grad_fn):
+            known = (_LABEL, tensor.output_nr) in node.metadata
+            if not known and internals.sequence_number(node) >= since:
+                node.metadata[_LABEL, tensor.output_nr] = (
+                    Ref(entry, position),
+                    internals.version(tensor),
+                )
+                attached = True
+    return attached
+
+
+_NOTHING: Any = lambda: None  # noqa: E731
+
+
+def closure(sources: Iterable[Ref | Held | None]) -> list[Entry]:
+    """The entries that lead to these outputs, in the order in which they ran."""
+    found: dict[int, Entry] = {}
+    waiting = list(sources)
+    while waiting:
+        source = waiting.pop()
+        if type(source) is Ref and source.entry.order not in found:
+            found[source.entry.order] = source.entry
+            waiting += source.entry.inputs
+    return [found[order] for order in sorted(found)]
+
+
+class WatchedHook:
+    """A gradient hook of the user's. One that has only looked at the gradient is not run twice."""
+
+    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
+        self.hook, self.spent = hook, False
+
+    def __call__(self, gradient: Tensor) -> Tensor | None:
+        version = internals.version(gradient) if gradient is not None else 0
+        result = self.hook(gradient)
+        self.spent = result is None and gradient is not None and internals.version(gradient) == version
+        return result
+
+
+def watch_hook(function: Any, tensor: Tensor, result: Any) -> None:
+    """Notes a call of `register_hook` or `retain_grad` with the entry that made the tensor."""
+    if label := label_of(tensor):
+        hooks = None
+        if function is torch.Tensor.register_hook:
+            hooks = result.hooks_dict_ref()
+            hooks[result.id] = WatchedHook(hooks[result.id])
+        if not any(p == label.position and h is hooks for p, h in label.entry.hooks):
+            label.entry.hooks += ((label.position, hooks),)
+
+
+class Tape:
+    """Knows the entries that are still alive, without keeping them so."""
+
+    def __init__(self) -> None:
+        self._entries: list[weakref.ref[Entry]] = []
+        self._prune_at = 64
+        self.calls: list[weakref.ref[ModelCall]] = []  # those that wait for their backward
+
+    def add(self, entry: Entry) -> None:
+        self._entries.append(weakref.ref(entry))
+        if type(entry) is ModelCall:
+            self.calls.append(self._entries[-1])  # type: ignore[arg-type]
+        if len(self._entries) > self._prune_at:
+            self._entries = [reference for reference in self._entries if reference()]
+            self._prune_at = 2 * len(self._entries) + 64
+            self.waiting()
+
+    def alive(self) -> list[Entry]:
+        return [entry for reference in self._entries if (entry := reference())]
+
+    def waiting(self) -> list[ModelCall]:
+        calls = [call for ref in self.calls if (call := ref()) and not call.released]
+        self.calls = list(map(weakref.ref, calls))
+        return calls
+
+    def tensors(self) -> list[Tensor]:
+        """Every recorded tensor that somebody still holds."""
+        outputs = (ref() for entry in self.alive() if not entry.released for ref in entry.outputs)
+        return [tensor for tensor in outputs if tensor is not None and type(tensor) is not Lazy]

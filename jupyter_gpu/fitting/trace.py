@@ -1,0 +1,227 @@
+"""Watches every operator of a trial run: what derives from the rows, and what memory it takes."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import host, internals, precision
+from jupyter_gpu.fitting.errors import CannotSplit
+from jupyter_gpu.fitting.losses import Traced
+from jupyter_gpu.fitting.tree import tensors_in
+
+_ACROSS_AN_AXIS = frozenset(
+    """sum mean nansum prod amax amin aminmax max min argmax argmin any all var std var_mean
+    std_mean norm linalg_vector_norm logsumexp median nanmedian mode kthvalue count_nonzero
+    _softmax _log_softmax _safe_softmax cumsum cumprod cummax cummin logcumsumexp topk roll
+    flip""".split()
+)
+_CONTRACTING = {"mm": "self", "bmm": "self", "mv": "self", "dot": "self"} | {
+    "addmm": "mat1", "baddbmm": "batch1", "addmv": "mat",
+}  # fmt: skip
+_ROUNDING = frozenset([*_CONTRACTING, "convolution", "sum", "mean"])
+_COUNTING = frozenset(["nonzero", "masked_select", "_unique2", "unique_dim"])
+_ALONG_DIM = frozenset(
+    """index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill
+    index_reduce""".split()
+)
+_DRAWS = {"bernoulli": 1, "randint": 0, "random": 0, "multinomial": 0}
+
+
+class Event(NamedTuple):
+    """An operator that combined entries along some axes, and the sizes of those."""
+
+    name: str
+    sizes: tuple[int, ...]
+
+
+@dataclass
+class Origin:
+    """Where the contents of one storage come from."""
+
+    rows: bool = False  # from the rows of the batch
+    counted: bool = False  # its length depends on their values
+    events: int = 0  # a bit for each Event on the way
+    fresh: bool = True  # allocated during the run
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+class Trace(internals.TorchDispatchMode):
+    """Makes the run repeatable and harmless: draws are constants, and outside writes undone."""
+
+    def __init__(self, jitter: bool = False) -> None:
+        super().__init__()
+        self.jitter = jitter  # add a rounding error, to see how far it carries
+        self.events: list[Event] = []
+        self.limits = 0  # bits of the events that cap a list of rows at a fixed length
+        self.drew = False
+        self.eps = 0.0
+        self.float16 = False
+        self.backward_to: set[tuple[int, ...]] | None = None  # the shapes of the weights
+        self.live = [0, 0]  # bytes that do not, and do, grow with the rows
+        self.peak = [0, 0]
+        self.largest = 0
+        self.written: list[tuple[Tensor, Tensor]] = []  # outside tensors, and what they held
+        self._watching = True
+        self._origins: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+
+    def origin(self, tensor: Tensor) -> Origin:
+        if isinstance(tensor, Traced):
+            return Origin(rows=True)
+        if not host.is_dense(tensor):
+            return Origin(rows=not isinstance(tensor, torch.nn.Parameter), fresh=False)
+        storage = tensor.untyped_storage()
+        known = self._origins.get(id(storage))
+        if known is None or known[0]() is not storage:
+            known = self._origins[id(storage)] = weakref.ref(storage), Origin(fresh=False)
+        return known[1]
+
+    def survivors(self) -> list[weakref.ref[Any]]:
+        """What the run made from the rows and is still alive."""
+        return [ref for ref, o in self._origins.values() if o.fresh and o.rows and ref() is not None]
+
+    def undo_writes(self) -> None:
+        for tensor, values in reversed(self.written):
+            host.overwrite(tensor, values)
+
+    def unseen(self, function: Callable[..., None]) -> Callable[..., None]:
+        """The function, with its operators left out of the trace."""
+
+        def call(*args: Any) -> None:
+            self._watching = False
+            try:
+                function(*args)
+            finally:
+                self._watching = True
+
+        return call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._watching:
+            return func(*args, **(kwargs or {}))
+        full_name, names, writes, defaults = internals.describe(func)
+        if "c10d" in full_name:
+            raise CannotSplit("its forward communicates with other processes")
+        name = full_name.partition("::")[2].rstrip("_")
+        kwargs = dict(kwargs or {})
+        given = defaults | dict(zip(names, args, strict=False)) | kwargs
+        operands = list(tensors_in((args, kwargs)))
+        origins = [self.origin(tensor) for tensor in operands]
+        made = Origin(any(o.rows for o in origins), any(o.counted for o in origins))
+        for origin in origins:
+            made.events |= origin.events
+        _check_indices(name, given)
+        if made.rows and self.backward_to is None:
+            self._note_event(name, given, made)
+        targets = list(tensors_in([given.get(key) for key in writes]))
+        if torch.Tag.inplace_view not in func.tags:
+            self._back_up(targets)
+
+        rate = "p" if name == "native_dropout" else "dropout_p"
+        if given.get(rate):
+            self.drew |= given.get("train") is not False
+            args = tuple(0.0 if key == rate else arg for key, arg in zip(names, args, strict=False))
+            kwargs |= {rate: 0.0} if rate in kwargs else {}
+        result = func(*args, **kwargs)
+        outputs = list(tensors_in(result))
+        if torch.Tag.nondeterministic_seeded in func.tags and not {rate, "dropout"} & set(names):
+            self._make_constant(name, given, outputs)
+        for tensor in outputs + targets:
+            self._note_output(tensor, made, name, operands, any(tensor is t for t in targets))
+        return result
+
+    def _note_event(self, name: str, given: dict[str, Any], made: Origin) -> None:
+        masked = name == "index" and any(t.dtype == torch.bool for t in tensors_in(given["indices"]))
+        made.counted |= masked or name in _COUNTING
+        source = given.get(_CONTRACTING.get(name, "self"))
+        if not (isinstance(source, Tensor) and host.is_dense(source) and source.dim()):
+            return
+        if name == "slice":
+            if not (made.counted and source.shape[given["dim"]] < (given["end"] or 0) < 2**62):
+                return
+            self.limits |= 1 << len(self.events)
+        elif name not in _CONTRACTING and (name not in _ACROSS_AN_AXIS or "other" in given):
+            return
+        axes = -1 if name in _CONTRACTING else given.get("dim", given.get("dims"))
+        axes = [axes] if isinstance(axes, int) else axes or range(source.dim())
+        made.events |= 1 << len(self.events)
+        self.events.append(Event(name, tuple(source.shape[axis] for axis in axes)))
+
+    def _back_up(self, targets: list[Tensor]) -> None:
+        for tensor in targets:
+            outside = host.is_dense(tensor) and not self.origin(tensor).fresh
+            if outside and tensor.numel() and not host.overlaps(tensor):
+                self.written.append((tensor, host.copy(tensor)))
+
+    def _make_constant(self, name: str, given: dict[str, Any], outputs: list[Tensor]) -> None:
+        self.drew = True
+        if name.startswith("rrelu"):
+            outputs[0].copy_(torch.nn.functional.leaky_relu(given["self"], 0.25))
+        elif name == "randperm":  # not the identity: a shuffle of the rows has to show
+            outputs[0].copy_(outputs[0].sort().values.roll(1))
+        elif name == "normal" and isinstance(given.get("mean"), Tensor):
+            outputs[0].copy_(given["mean"] + 0.5 * given["std"])
+        elif outputs:
+            kind = name.removesuffix("_like")
+            outputs[0].fill_(given.get("low", _DRAWS[kind]) if kind in _DRAWS else 0.5)
+
+    def _note_output(
+        self, tensor: Tensor, made: Origin, name: str, operands: list[Tensor], written: bool
+    ) -> None:
+        if not host.is_dense(tensor):
+            return
+        storage, origin = tensor.untyped_storage(), self.origin(tensor)
+        aliased = any(host.is_dense(t) and t.untyped_storage() is storage for t in operands)
+        if aliased and not written and name != "lift_fresh":
+            origin.events |= made.events & self.limits
+            return
+        # These take only the dtype and device, or the shape, of their operand.
+        if not (name.startswith("new_") or name.endswith("_like")):
+            origin.counted |= made.counted
+            origin.events |= made.events
+        origin.rows |= made.rows and not (name.startswith("new_") and tensor.numel() == 1)
+        if written or origin.fresh:
+            return
+        origin.fresh = True
+        if name in _ROUNDING:
+            eps = precision.epsilon(tensor.dtype, tensor.device)
+            self.eps = max(self.eps, eps)
+            if self.jitter and eps:
+                signs = torch.arange(tensor.numel(), device=tensor.device).square_().remainder_(7) < 2
+                tensor.mul_(signs.view(tensor.shape).to(tensor.dtype).mul_(2 * eps).add_(1 - eps))
+        self.float16 |= tensor.dtype == torch.float16
+        if self.backward_to is None or tuple(sorted(tensor.shape)) not in self.backward_to:
+            self._count(made.rows, storage.nbytes())
+            weakref.finalize(storage, self._count, made.rows, -storage.nbytes()).atexit = False
+
+    def _count(self, rows: bool, size: int) -> None:
+        self.live[rows] += size
+        self.peak[rows] = max(self.peak[rows], self.live[rows])
+        self.largest = max(self.largest, size * rows)
+
+
+def _check_indices(name: str, given: dict[str, Any]) -> None:
+    """On a GPU, an index out of range ends the CUDA context, and a wrong guess can cause one."""
+    pairs: list[tuple[Tensor, int]] = []
+    if name in _ALONG_DIM and given["self"].dim():
+        pairs = [(given["index"], given["self"].shape[given["dim"]])]
+    elif name == "embedding":
+        pairs = [(given["indices"], len(given["weight"]))]
+    elif name in ("take", "put"):
+        pairs = [(given["index"], given["self"].numel())]
+    elif name in ("index", "index_put", "_index_put_impl"):
+        axis = 0
+        for index in given["indices"]:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not is_mask and axis < given["self"].dim():
+                pairs.append((index, given["self"].shape[axis]))
+            axis += index.dim() if is_mask else 1
+    for index, size in pairs:
+        if host.is_dense(index) and index.numel() and not -size <= index.min() <= index.max() < size:
+            raise IndexError(f"an index of {name} lies outside the {size} entries")

@@ -1,0 +1,270 @@
+"""Runs a call on a few of its rows, and leaves no trace of that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from jupyter_gpu.fitting import graph, host, internals, losses, rows, tree
+from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.errors import CannotSplit, refuse
+from jupyter_gpu.fitting.recompute import without_reentry
+from jupyter_gpu.fitting.trace import Origin, Trace
+from jupyter_gpu.fitting.undo import Replaced, Undo
+
+
+@dataclass
+class Result:
+    """What one run of a call returned. The stock losses inside it are set apart as `terms`."""
+
+    shape: tree.Shape
+    leaves: list[Any]
+    terms: list[losses.Term]
+
+    def formulas(self) -> list[losses.Formula | None]:
+        return [x.formula if isinstance(x, losses.Traced) else None for x in self.leaves]
+
+
+def evaluate(
+    call: Call, leaves: list[Any], guess: rows.Guess, on_loss: Callable[[Tensor], object] | None
+) -> Result:
+    """Runs the call on these leaves. Any beyond its own stand for its computed weights.
+
+    With `on_loss`, stock losses are collected, and it is shown each of their operands.
+    """
+    args, kwargs = arguments = tree.build(call.shape, leaves)
+    versions = [internals.version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    terms: list[losses.Term] = []
+    places = call.computed_weights()
+    stand_ins = leaves[call.count :]
+    with ExitStack() as stack:
+        if places:
+            swaps = [(home, key, new) for (home, key, _), new in zip(places, stand_ins, strict=True)]
+            stack.enter_context(Replaced(swaps))  # type: ignore[arg-type]
+        if on_loss:
+            rowless = {id(leaves[i]): i for i, axis in enumerate(guess.axes) if axis is None}
+            stack.enter_context(losses.collecting(terms, rowless, on_loss))
+        parts = tree.Tree(call.function(*args, **kwargs))
+    after = tree.Tree(arguments)
+    if not tree.same(after.shape, call.shape) or not all(map(is_, after.leaves, leaves)):
+        raise CannotSplit("its forward changes an object that it is given")
+    if versions != [internals.version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]:
+        raise CannotSplit("its forward changes its input in place")
+    return Result(parts.shape, parts.leaves, terms)
+
+
+@dataclass
+class Trial:
+    """What a run on a few rows showed. Its tensors are copies on the host."""
+
+    rows: int
+    trace: Trace
+    shape: tree.Shape = 0
+    outputs: list[Any] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    formulas: list[losses.Formula | None] = field(default_factory=list)
+    totals: list[Tensor] = field(default_factory=list)  # each term's total and count
+    state: dict[tuple[int, str], Any] = field(default_factory=dict)
+    places: list[tuple[int, str]] = field(default_factory=list)  # every attribute that was set
+    loss_origins: list[Origin] = field(default_factory=list)  # of what the stock losses were given
+    gradients: dict[int, Tensor] = field(default_factory=dict)  # a sketch, by the leaf's id
+    input_gradients: dict[int, Tensor] = field(default_factory=dict)
+    leaf_sizes: list[int] = field(default_factory=list)
+    saved: int = 0  # bytes kept for the backward that grow with the rows
+    batchnorm: bool = False
+    random: bool = False
+
+
+def run(
+    call: Call, guess: rows.Guess, indices: list[int], seed: float = 0.0, jitter: bool = False
+) -> Trial:
+    """With a `seed`, goes on to a backward from fixed gradients of about that size."""
+    trial = Trial(len(indices), Trace(jitter))
+    with torch.inference_mode(False), call.aside(), call.uncompiled(), without_reentry():
+        leaves = call.inputs()
+        inputs = [rows.pick(x, axis, indices) for x, axis in zip(leaves, guess.axes, strict=True)]
+        for index, (leaf, axis) in enumerate(zip(leaves, guess.axes, strict=True)):
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                inputs[index] = inputs[index].detach().requires_grad_()
+            if isinstance(leaf, Tensor) and axis is not None:
+                trial.trace.origin(inputs[index]).rows = True
+        with Undo(trial.trace.undo_writes):
+            try:
+                _run(trial, call, guess, inputs, seed)
+            except CannotSplit:
+                _check_writes(trial, call, inputs)
+                raise
+            _check_writes(trial, call, inputs)
+    trial.trace.written.clear()
+    return trial
+
+
+def _run(
+    trial: Trial, call: Call, guess: rows.Guess, inputs: list[Any], seed: float
+) -> None:
+    trace = trial.trace
+    saved: dict[tuple[int, int], int] = {}
+
+    def pack(tensor: Tensor) -> Tensor | None:
+        if host.is_dense(tensor) and trace.origin(tensor).rows:
+            size = host.counted_bytes(tensor)
+            saved[trace.origin(tensor).serial, size] = size
+        return tensor.detach() if seed else None
+
+    def unpack(kept: Tensor | None) -> Tensor:
+        if kept is None:
+            raise graph.Dropped
+        return kept
+
+    since = internals.next_sequence_number()
+    with Undo(lambda: internals.remove_dispatch_mode(trace)), _row_by_row(call, trial):
+        with call.settings.applied(), torch.autograd.graph.saved_tensors_hooks(pack, unpack), trace:
+            result = evaluate(call, inputs, guess, lambda x: trial.loss_origins.append(trace.origin(x)))
+        with internals.as_plain_tensors():
+            trial.random |= trace.drew or call.draws.moved(host_only=True)
+            trial.saved = sum(saved.values())
+            _record_state(trial, call)
+            _record_result(trial, result)
+            if seed:
+                _differentiate(trial, result, inputs, guess, seed, since)
+
+
+def _row_by_row(call: Call, trial: Trial) -> Replaced:
+    """Takes out what is known to differ between micro-batches, so that the rest can be checked."""
+    real = F.batch_norm
+
+    def batch_norm(
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        trial.batchnorm |= training
+        if running_mean is None or running_var is None:
+            like = input if weight is None else weight
+            running_mean = torch.zeros(input.shape[1], dtype=like.dtype, device=like.device)
+            running_var = torch.ones_like(running_mean)
+        return real(input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+    changes: list[Any] = [(vars(F), "batch_norm", batch_norm)]
+    for module in call.module.modules():
+        if isinstance(module, nn.RNNBase) and module.dropout:  # cuDNN draws out of sight
+            trial.random |= module.training
+            changes.append((vars(module), "dropout", 0.0))
+    return Replaced(changes)
+
+
+def _check_writes(trial: Trial, call: Call, inputs: list[Any]) -> None:
+    changed = [
+        tensor
+        for tensor, before in trial.trace.written
+        if not call.snapshot.covers(tensor) and not torch.equal(host.copy(tensor), before)
+    ]
+    if not changed:
+        return
+    tensors = [leaf for leaf in inputs[: call.count] if isinstance(leaf, Tensor)]
+    copied = [tensors[index].untyped_storage() for index in call.copies]
+    lost = [t for t in changed if not any(t.untyped_storage() is storage for storage in copied)]
+    if lost and call.attempted and not call.renormalizes():
+        raise refuse(
+            None,
+            f"the forward of {call.name} changes a tensor in place, and running it again would "
+            "change it twice. Start with --micro-batch N, or lower the batch size.",
+        )
+    raise CannotSplit("its forward changes a tensor in place")
+
+
+def _record_state(trial: Trial, call: Call) -> None:
+    for place, value in call.snapshot.changes().items():
+        trial.places.append(place)
+        parts = tree.Tree(value)
+        tensors = [leaf for leaf in parts.leaves if isinstance(leaf, Tensor)]
+        if any(trial.trace.origin(t).rows or t.grad_fn for t in tensors):
+            raise CannotSplit(f"its forward leaves a tensor in self.{place[1]}")
+        if not tensors:  # a cache of masks or positions may well have the batch's size
+            trial.state[place] = parts.shape, [_keep(leaf) for leaf in parts.leaves]
+    statistics = call.running_statistics()
+    for index, (name, buffer) in enumerate(call.snapshot.buffers_now()):
+        if any(buffer is known for known in statistics) or not host.is_dense(buffer):
+            continue
+        if trial.trace.origin(buffer).rows:
+            raise CannotSplit(f"its forward updates the buffer {name!r} from the batch")
+        if call.snapshot.covers(buffer) or trial.trace.origin(buffer).fresh:
+            trial.state[-index - 1, name] = 0, [_keep(buffer)]
+
+
+def _keep(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    plain = leaf.as_subclass(Tensor) if isinstance(leaf, losses.Traced) else leaf
+    if not host.is_dense(plain):
+        raise CannotSplit("it returns a tensor that is not a dense array")
+    return host.copy(plain)
+
+
+def _record_result(trial: Trial, result: Result) -> None:
+    trial.shape, trial.formulas = result.shape, result.formulas()
+    trial.outputs = [_keep(leaf) for leaf in result.leaves]
+    trial.origins = [
+        trial.trace.origin(leaf) if isinstance(leaf, Tensor) else Origin() for leaf in result.leaves
+    ]
+    trial.totals = [_keep(part) for term in result.terms for part in (term.total, term.count)]
+
+
+def _pattern(size: int, like: Tensor) -> Tensor:
+    """Numbers that look random and use no generator."""
+    steps = torch.arange(1, size + 1, device=like.device, dtype=torch.float32)
+    return steps.mul_(0.618034).frac_().mul_(977.0).sin_().to(like.dtype)
+
+
+def _differentiate(
+    trial: Trial,
+    result: Result,
+    inputs: list[Any],
+    guess: rows.Guess,
+    seed: float,
+    since: int,
+) -> None:
+    """Each output gets the gradient sin(its value), which is the same however rows are grouped."""
+    outputs = [term.total for term in result.terms if term.total.requires_grad]
+    seeds = [torch.full_like(total, seed) for total in outputs]
+    for leaf, formula, origin in zip(result.leaves, trial.formulas, trial.origins, strict=True):
+        if isinstance(leaf, Tensor) and leaf.requires_grad and origin.rows and not formula:
+            outputs.append(leaf)
+            seeds.append(leaf.detach().nan_to_num(0, 0, 0).clamp_(-9, 9).add_(1).sin_().mul_(seed))
+    result.leaves.clear()
+    leaves = graph.leaves_of(outputs, since)
+    positions = {id(leaf): index for index, leaf in enumerate(inputs)}
+    cut = [positions[id(x)] for x in leaves if id(x) in positions]
+    cut = [index for index in cut if guess.axes[index] is not None]
+    leaves = [leaf for leaf in leaves if positions.get(id(leaf)) not in cut]
+    trial.leaf_sizes = [leaf.numel() * leaf.element_size() for leaf in leaves]
+
+    def sketch(leaf: Tensor, gradient: Tensor) -> None:
+        if gradient.numel():
+            matrix = gradient.to_dense().reshape(len(gradient) if gradient.dim() else 1, -1)
+            across = matrix @ _pattern(matrix.shape[1], matrix) if matrix.shape[1] > 1 else matrix
+            trial.gradients[positions.get(id(leaf), id(leaf))] = _keep(across.flatten() / seed)
+
+    trace = trial.trace
+    trace.backward_to = {
+        tuple(sorted(shape)) for leaf in leaves for shape in (leaf.shape, (1, *leaf.shape))
+    }
+    for tensor in seeds:
+        trace.origin(tensor).rows = True
+    with graph.Sinks(trace.unseen(sketch)) as sinks, trace:
+        found = sinks.backward(outputs, seeds, [inputs[index] for index in cut], leaves)
+    for index, gradient in zip(cut, found, strict=True):
+        if gradient is not None:
+            trial.input_gradients[index] = _keep(gradient / seed)
