@@ -169,3 +169,13 @@ def test_watch_follows_cells_and_is_silent_between_them(kernel, nvml, gate):
     assert "peak memory 4.0 / 15.0 GiB" in kernel.run("%gpu watch --stop").text
     assert not kernel.run("pass").displays
     assert kernel.run("%gpu watch --stop").stdout == "Nothing is being watched.\n"
+
+
+def test_fitbatch_has_one_view_and_only_where_there_is_a_gpu(kernel):
+    for head in ("%%fitbatch", "%%gpu\n%%fitbatch", "%%fitbatch\n%%gpu"):
+        run = kernel.run(f"{head}\n6 * 7")
+        assert (run.result, len(run.displays), run.text.count("peak memory")) == ("42", 1, 1)
+    run = kernel.run("%%fitbatch\n%%gpu --view text\npass")
+    assert (run.displays, run.stderr.count("peak memory")) == ([], 1)
+    kernel.run("import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''")
+    assert kernel.run("%%fitbatch\npass").displays == []
