@@ -103,7 +103,9 @@ def fitbatch(
     amount = parse_amount(max_memory) if isinstance(max_memory, str) else None
     if max_memory and not isinstance(max_memory, str):
         amount = Amount(size=int(max_memory))
-    options = Options(micro_batch and int(micro_batch), amount, exact, batch_size and int(batch_size))
+    options = Options(
+        micro_batch and int(micro_batch), amount, exact, batch_size and int(batch_size)
+    )
     limit = None if max_temp is None else parse_temperature(max_temp)
     return Fit(options, limit)
 

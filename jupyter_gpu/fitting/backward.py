@@ -68,7 +68,9 @@ class Backward:
         self._journal.steps += 1
         self._finished(entries, calls, create if retain is None else retain)
 
-    def gradients(self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+    def gradients(
+        self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **options: Any
+    ) -> Any:
         self._fitter.settle()
         options |= dict(zip(("grad_outputs", "retain_graph", "create_graph"), args, strict=False))
         if len(args) > 3 or isinstance(inputs, dict):

@@ -75,14 +75,14 @@ class Call:
         return changes, inputs
 
     def copy_inputs(self) -> None:
-            self.copies = {
-                index: host.copy(tensor)
-                for index, tensor in enumerate(self.tensors)
-                if host.is_dense(tensor)
-                and tensor.nbytes < _LARGEST_TRIAL_COPY
-                and host.has_room(tensor.nbytes)
-                and not host.overlaps(tensor)
-            }
+        self.copies = {
+            index: host.copy(tensor)
+            for index, tensor in enumerate(self.tensors)
+            if host.is_dense(tensor)
+            and tensor.nbytes < _LARGEST_TRIAL_COPY
+            and host.has_room(tensor.nbytes)
+            and not host.overlaps(tensor)
+        }
 
     @property
     def name(self) -> str:

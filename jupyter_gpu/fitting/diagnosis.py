@@ -29,11 +29,14 @@ def explain(error: BaseException, session: Session) -> tuple[Where, str]:
     ours = os.path.dirname(__file__)
     files = [frame.f_code.co_filename for frame, _ in frames]
     stepping = any(
-        frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
+        frame.f_code.co_name == "step"
+        and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
         for frame, _ in frames
     ) and not reason_of(error)
     lines = [linecache.getline(f.f_code.co_filename, n) for f, n in frames]
-    last = next((line for line, file in zip(lines[::-1], files[::-1], strict=True) if ours not in file), "")
+    last = next(
+        (line for line, file in zip(lines[::-1], files[::-1], strict=True) if ours not in file), ""
+    )
     action, figures = classify(error), Figures.of(error)
     asked = f" for {format_bytes(figures.requested)}" if figures.requested else ""
     where: Where = "optimizer" if stepping else "cell"
@@ -108,7 +111,9 @@ def _bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
 
 
 def _weights(session: Session, figures: Figures) -> str | None:
-    models: list[nn.Module] = [model for ref in session.models.values() if (model := ref()) is not None]
+    models: list[nn.Module] = [
+        model for ref in session.models.values() if (model := ref()) is not None
+    ]
     weights = [weight for model in models for weight in model.parameters()]
     if not weights or not figures.capacity:
         return None
@@ -120,7 +125,11 @@ def _weights(session: Session, figures: Figures) -> str | None:
             held = _bytes(tree.tensors_in([optimizer.state.get(p) for p in own]), device)
             expected = 2 * _bytes(own, device) if "Adam" in type(optimizer).__name__ else 0
             state = max(state, held, expected)
-    sizes = _bytes(weights, device), _bytes(trained, device) * bool(state or session.tape.alive()), state
+    sizes = (
+        _bytes(weights, device),
+        _bytes(trained, device) * bool(state or session.tape.alive()),
+        state,
+    )
     if sum(sizes) < 0.85 * figures.capacity:
         return None
     named = (format_bytes(size) for size in (*sizes, figures.capacity))

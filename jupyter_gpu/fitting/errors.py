@@ -11,6 +11,8 @@ from typing import Literal
 import torch
 
 Action = Literal["retry", "probe", "ambiguous", "never", "host", "loader"]
+# That an OOM is in the journal, or struck in joining outputs, in a replay, or in a whole redo.
+Fact = Literal["counted", "outputs", "replay", "whole"]
 
 _LOADER = re.compile(r"Caught \w+ in (DataLoader worker|pin memory thread)")
 _PATTERNS: dict[Action, re.Pattern[str]] = {
@@ -32,6 +34,7 @@ _PATTERNS: dict[Action, re.Pattern[str]] = {
 }
 _UNITS = {"bytes": 0, "KiB": 1, "KB": 1, "MiB": 2, "MB": 2, "GiB": 3, "GB": 3, "TiB": 4}
 _AMOUNT = rf"([\d.]+) ({'|'.join(_UNITS)})"
+_FACTS = "_fitbatch_facts"
 _REASON = "_fitbatch_reason"
 
 
@@ -123,12 +126,26 @@ def reason_of(error: BaseException) -> str | None:
     return getattr(error, _REASON, None)
 
 
+def tag(error: BaseException, fact: Fact) -> None:
+    vars(error).setdefault(_FACTS, set()).add(fact)
+
+
+def has_tag(error: BaseException, fact: Fact) -> bool:
+    return fact in vars(error).get(_FACTS, ())
+
+
 def chain(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def forget(error: BaseException | None) -> None:
+    """For an error that is kept or overcome: its traceback would keep every caller's variables."""
+    if error is not None:
+        error.__traceback__ = error.__context__ = None
 
 
 def clear_frames(error: BaseException) -> None:

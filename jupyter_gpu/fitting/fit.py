@@ -12,7 +12,16 @@ from typing import Any
 
 import torch
 
-from jupyter_gpu.fitting import anatomy, diagnosis, errors, intercept, internals, replay, rerun, undo
+from jupyter_gpu.fitting import (
+    anatomy,
+    diagnosis,
+    errors,
+    intercept,
+    internals,
+    replay,
+    rerun,
+    undo,
+)
 from jupyter_gpu.fitting.budget import Budget, SpillGuard
 from jupyter_gpu.fitting.journal import Journal, Report, say
 from jupyter_gpu.fitting.planning import Planning

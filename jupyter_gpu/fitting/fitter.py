@@ -5,36 +5,45 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from jupyter_gpu.fitting import engagement, graph, host, internals, memory, notices, recompute
+from jupyter_gpu.fitting import (
+    engagement,
+    errors,
+    graph,
+    host,
+    internals,
+    memory,
+    notices,
+    recompute,
+)
 from jupyter_gpu.fitting.anatomy import anatomy_of
 from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.call import Call
-from jupyter_gpu.fitting.errors import CannotSplit, classify, clear_frames, is_oom, reason_of, refuse
+from jupyter_gpu.fitting.errors import (
+    CannotSplit,
+    classify,
+    clear_frames,
+    is_oom,
+    reason_of,
+    refuse,
+)
 from jupyter_gpu.fitting.journal import Journal
 from jupyter_gpu.fitting.memory import Shortage
 from jupyter_gpu.fitting.outcome import Outcome
-from jupyter_gpu.fitting.planning import Planning
-from jupyter_gpu.fitting.replay import NoRoomForOutputs
-from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site, Thrift
+from jupyter_gpu.fitting.planning import Hints, Planning
+from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site
 from jupyter_gpu.fitting.snapshot import Snapshot
 from jupyter_gpu.fitting.split import Split
 from jupyter_gpu.fitting.undo import Replaced, Undo
 
 _T = TypeVar("_T")
 MOST_ATTEMPTS = 20
+_MOST_FOR_A_PART = 1  # retries in a backward; more seldom help, as the cause lies outside the part
 _MOST_DOUBTFUL = 3  # for errors that may have nothing to do with memory
-
-
-class Hints(NamedTuple):
-    lean: bool = False  # keep no activations, even if they would fit
-    defer: bool | None = None  # whether to return placeholders; None leaves it to experience
-    whole: Thrift | None = None  # for a call that cuts would change: run it whole, in this way
-    parent: Site | None = None  # of the call that this one is a part of
 
 
 _NO_HINTS = Hints()
@@ -91,23 +100,16 @@ class Fitter:
         reason = "memory still ran out after every smaller size was tried."
         was_managing, self.managing = self.managing, True
         try:
-            for count in range(MOST_ATTEMPTS):
+            for count in range(_MOST_FOR_A_PART + 2 if hints.parent else MOST_ATTEMPTS):
                 try:
-                    plan = plan or self.planning.plan(call, site, hints.lean, hints.whole, hints.parent)
-                    return attempt(call, site, plan), plan
+                    plan = plan or self.planning.plan(call, site, hints)
+                    result = attempt(call, site, plan)
+                    errors.forget(first)
+                    return result, plan
                 except (CannotSplit, recompute.StartOver) as signal:
                     if isinstance(signal, CannotSplit):
                         self.planning.rule_out(call, site, plan, str(signal))
                     clear_frames(signal)
-                    self._rewind(call, first)
-                except NoRoomForOutputs as signal:
-                    first = first or signal.error
-                    self._journal.oom(signal.error, "forward", call.name)
-                    clear_frames(signal)
-                    if hints.parent or site.spill:
-                        reason = f"the outputs of {call.name} for the whole batch do not fit."
-                        break
-                    site.spill = True
                     self._rewind(call, first)
                 except RuntimeError as error:
                     if not is_oom(error):
@@ -118,7 +120,8 @@ class Fitter:
                     if not self._learn(call, site, hints, plan or PLAIN, error):
                         reason = notices.exhausted(call, plan or PLAIN, self.planning.exact)
                         break
-                    if hints.whole and plan and not plan.cuts:
+                    if plan and plan.is_stopgap:
+                        errors.tag(error, "whole")
                         raise  # whoever asked for that has other ways
                 plan = None
         except BaseException as error:
@@ -140,7 +143,9 @@ class Fitter:
         call.anatomy.changes_inputs |= bool(call.changed_inputs())
         call.rewind()
 
-    def _learn(self, call: Call, site: Site, hints: Hints, plan: Plan, error: BaseException) -> bool:
+    def _learn(
+        self, call: Call, site: Site, hints: Hints, plan: Plan, error: BaseException
+    ) -> bool:
         self._journal.oom(error, "forward", call.name)
         freed = graph.Freed()
         memory.release(error, call.since, freed)
@@ -149,8 +154,19 @@ class Fitter:
         shortage = self.shortage(error, freed, call.devices())
         if hints.parent:
             hints.parent.parts_room = shortage.room
-        if hints.whole and not plan.cuts and plan is not PLAIN:
+        if plan.is_stopgap:
             return True
+        if (
+            hints.parent
+            and plan.layout
+            and plan.layout.cost.outputs * plan.work > (shortage.room or 1e30)
+        ):
+            return False
+        joining = plan.layout and errors.has_tag(error, "outputs")
+        if joining and plan.layout and site.outputs_crowd(plan.layout.cost, plan.work, 0.2):
+            progress, site.spill = site.may_spill and not site.spill, True
+            if progress or (shortage.room or 0) < (shortage.requested or 0):
+                return progress
         return self.planning.tighten(call, site, plan, shortage, blame=not eased) or bool(eased)
 
     def shortage(self, error: BaseException, freed: graph.Freed, devices: set[Any]) -> Shortage:
@@ -168,8 +184,6 @@ class Fitter:
                 result = call.original()
             notices.ran_whole(self._journal, call, plan, part=bool(hints.parent))
             return result
-        if hints.parent or hints.defer is False:
-            plan = plan._replace(spill=False)
         finished = functools.partial(notices.ran_split, self._journal, part=bool(hints.parent))
         outcome = Outcome(Split(call, site, plan, self), self._resume, finished)
         crowded = plan.spill or site.outputs_crowd(plan.layout.cost, plan.work, 0.25)
@@ -198,7 +212,7 @@ class Fitter:
     def replan(self, job: Split, error: BaseException) -> Plan | None:
         """For an OOM in the replay of a split call."""
         self._journal.oom(error, "backward", job.name)
-        error.in_replay = True  # type: ignore[attr-defined]
+        errors.tag(error, "replay")
         freed = graph.Freed()
         memory.release(error, None, freed)
         shortage = self.shortage(error, freed, job.devices)
@@ -206,6 +220,9 @@ class Fitter:
         tightened = site.tighten(plan, shortage, in_backward=True)
         if not job.is_exact:  # other cuts would not be the forward that the user saw
             return None if plan.thrift == "offload" else plan._replace(thrift="offload")
+        job.setbacks += 1
+        if job.is_part and (job.setbacks > _MOST_FOR_A_PART or not tightened):
+            return None  # it is the rest of the model that leaves no room
         if not tightened:
             refuse(error, notices.exhausted(job.call, plan, self.planning.exact))
             return None
@@ -246,7 +263,9 @@ class Fitter:
         results = []
         for index, (replica, args) in enumerate(zip(replicas, inputs, strict=True)):
             args = tuple(args) if isinstance(args, list | tuple) else (args,)
-            first = next(iter(Call(replica, anatomy_of(replica), "", replica, args, {}).tensors), None)
+            first = next(
+                iter(Call(replica, anatomy_of(replica), "", replica, args, {}).tensors), None
+            )
             with torch.cuda.device_of(first):
                 named = kwargs[index] if kwargs else {}
                 results.append(self._part(parent, 0, (root, index), replica, replica, args, named))
@@ -264,7 +283,7 @@ class Fitter:
     ) -> Any:
         call = Call(module, anatomy_of(module), "part", forward, args, kwargs)
         call.remember(call.anatomy.is_new(module))
-        site = self.planning.site(call, role)
+        site = self.planning.site(call, role, parent.level)
         finding = self.planning.finding(call, site, parent)
         if finding.layout:
             result = self.run(call, site, Hints(lean=True, parent=parent))[0]

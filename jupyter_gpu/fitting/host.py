@@ -13,6 +13,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting import internals
 from jupyter_gpu.fitting.errors import refuse
+from jupyter_gpu.fitting.undo import Undo
 from jupyter_gpu.units import format_bytes
 
 _SHARE_OF_FREE = 0.8
@@ -85,6 +86,50 @@ class Parked:
         return torch.empty_strided(
             values.shape, self._strides, dtype=values.dtype, device=self._device
         ).copy_(values)
+
+
+class Evicted(Undo):
+    """Within it, the tensors whose memory is over `least` bytes have it on the host instead."""
+
+    def __init__(self, tensors: list[Tensor], least: int) -> None:
+        super().__init__(self._bring_back)
+        self._groups: dict[int, list[Tensor]] = {}
+        self._away: list[tuple[list[Tensor], Tensor, torch.device]] = []
+        bases = [base for tensor in tensors if (base := internals.base_of(tensor)) is not None]
+        for tensor in filter(is_dense, tensors + bases):
+            storage = tensor.untyped_storage()
+            if storage.nbytes() > least and not is_weight(tensor):
+                self._groups.setdefault(storage.data_ptr(), []).append(tensor)
+
+    def __enter__(self) -> int:  # type: ignore[override]
+        """Returns the bytes that came free."""
+        super().__enter__()
+        for views in self._groups.values():
+            device, storage = views[0].device, weakref.ref(views[0].untyped_storage())
+            parked = copy(_as_bytes(views[0].untyped_storage(), device))
+            self._away.append((views, parked, device))
+            _move(views, parked)
+            if (shared := storage()) is not None:  # with an alias that has to stay one
+                _move(self._away.pop()[0], _as_bytes(shared, device))
+        return sum(parked.nbytes for _, parked, _ in self._away)
+
+    def _bring_back(self) -> None:
+        while self._away:
+            views, parked, device = self._away[-1]
+            _move(views, parked.to(device, copy=True))
+            self._away.pop()
+        self._groups.clear()
+
+
+def _as_bytes(storage: torch.UntypedStorage, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def _move(views: list[Tensor], memory: Tensor) -> None:
+    for view in views:
+        view.data = memory.view(view.dtype).as_strided(
+            view.shape, view.stride(), view.storage_offset()
+        )
 
 
 class Offload(torch.autograd.graph.saved_tensors_hooks):

@@ -134,7 +134,9 @@ def _patch_backward() -> None:
                 _sessions[-1].backward_inside_a_model()
             real(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
             return
-        if not (inputs is None or isinstance(inputs, Tensor | dict | torch.autograd.graph.GradientEdge)):
+        if not (
+            inputs is None or isinstance(inputs, Tensor | dict | torch.autograd.graph.GradientEdge)
+        ):
             inputs = tuple(inputs)
         _sessions[-1].backward(
             lambda b: b.accumulate(real, tensors, grad_tensors, retain_graph, create_graph, inputs)

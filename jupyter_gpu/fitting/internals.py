@@ -181,7 +181,8 @@ def become(placeholder: Tensor, real: Tensor) -> bool:
         with as_plain_tensors():
             if placeholder._use_count() > 1:  # type: ignore[attr-defined]
                 return False
-        _C._swap_tensor_impl(placeholder, real)
+            _C._swap_tensor_impl(placeholder, real)
+            placeholder._backward_hooks = None  # these hang on the object, and would stay with it
     except RuntimeError:
         return False
     placeholder.__class__, real.__class__ = real.__class__, placeholder.__class__
@@ -250,7 +251,14 @@ def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
 
     def others() -> bool:
         module = nn.Linear(1, 1, device="meta")
-        any_autocast(), in_transform(), in_backward(), global_hooks(), hooks_of(module), buffers_of(module)
+        (
+            any_autocast(),
+            in_transform(),
+            in_backward(),
+            global_hooks(),
+            hooks_of(module),
+            buffers_of(module),
+        )
         return (
             len(parameters_of(module)) == len(concatenate([leaf.detach()]))
             and describe(torch.ops.aten.add_.Tensor)[2] == ("self",)

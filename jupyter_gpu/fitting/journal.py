@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from jupyter_gpu.fitting.errors import has_tag, tag
+
 Where = Literal["forward", "loss", "backward", "optimizer", "cell"]
-_COUNTED = "_fitbatch_counted"
 Method = Literal["split", "parts", "recompute", "offload", "rerun"]
 
 
@@ -58,7 +59,9 @@ class Report:
             if size.micro_batch:
                 how = f"batch {size.batch} as {size.micro_batches} × {size.micro_batch}{how}"
             phase = "training" if size.training else "evaluation"
-            lines.append(f"  {size.model}, {phase}: {how.lstrip(', ')} ({_many(size.calls, 'call')})")
+            lines.append(
+                f"  {size.model}, {phase}: {how.lstrip(', ')} ({_many(size.calls, 'call')})"
+            )
         if not self.sizes and not self.refusal:
             lines.append("  Everything fit, so nothing was split.")
         return "\n".join([*lines, self.refusal] if self.refusal else lines)
@@ -100,9 +103,9 @@ class Journal:
 
     def oom(self, error: BaseException, where: Where, model: str | None = None) -> None:
         """Counts each error once, where it was first seen."""
-        if getattr(error, _COUNTED, False):
+        if has_tag(error, "counted"):
             return
-        setattr(error, _COUNTED, True)
+        tag(error, "counted")
         self._ooms.append(Oom(self.steps + 1, where, model))
         if self._on_oom:
             with suppress(Exception):  # a fault in the monitor must not cost the step

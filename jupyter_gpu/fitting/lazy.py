@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -44,12 +45,14 @@ class Source(Protocol):
     def fuse(self, loss: Step, settings: Settings) -> Tensor | None: ...
 
 
-class Value(Symbol):
-    """What a placeholder stands for. It outlives the placeholder's change into a tensor."""
+class Value:
+    """What a placeholder stands for. It outlives the placeholder's change into a tensor.
 
-    def __init__(self, source: Source, like: Tensor, spread: Spread, device: torch.device) -> None:
-        self.source: Source = source
-        self.like, self.spread, self.device = like, spread, device
+    The graph holds only the symbol, since the value holds the graph.
+    """
+
+    def __init__(self, source: Source, symbol: Symbol, roots: list[Output]) -> None:
+        self.source, self.symbol, self.like, self._roots = source, symbol, symbol.like, roots
         self.real: Tensor | None = None
         self.version = 0
         self.label: Any = None  # for the tape
@@ -57,15 +60,16 @@ class Value(Symbol):
         self._placeholder: Callable[[], Lazy | None] = lambda: None
 
     def placeholder(self) -> Lazy:
-        lazy = internals.tensor_without_data(Lazy, self.like, self.device, self.like.requires_grad)
+        like = self.like
+        lazy = internals.tensor_without_data(Lazy, like, self.symbol.device, like.requires_grad)
         lazy.value, self._placeholder = self, weakref.ref(lazy)
-        if self.like.requires_grad:
+        if like.requires_grad:
             with internals.as_plain_tensors():
                 lazy.register_hook(_strayed)
         return lazy
 
     def roots(self) -> list[Output]:
-        raise NotImplementedError
+        return self._roots
 
     def _compute(self) -> Tensor:
         raise NotImplementedError
@@ -73,8 +77,8 @@ class Value(Symbol):
     def gathered(self, whole: Tensor) -> Tensor:
         """Fills a tensor with the values, cut by cut, from the outputs that the source has kept."""
         for cut in self.source.cuts:
-            part = self.piece(functools.partial(self.source.stored, cut=cut), cut)
-            self.spread.place(whole, part, cut)
+            part = self.symbol.piece(functools.partial(self.source.stored, cut=cut), cut)
+            self.symbol.spread.place(whole, part, cut)
         return whole
 
     def get(self) -> Tensor:
@@ -95,54 +99,56 @@ class Value(Symbol):
 
 
 class Output(Value):
-    index: int
+    def __init__(
+        self, source: Source, index: int, like: Tensor, spread: Spread, device: torch.device
+    ) -> None:
+        super().__init__(source, Symbol(like, spread, device, lambda found, _: found(index)), [])
+        self.index = index
 
     def roots(self) -> list[Output]:
         return [self]
-
-    def piece(self, outputs: Callable[[int], Tensor], cut: Cut) -> Tensor:
-        return outputs(self.index)
 
     def _compute(self) -> Tensor:
         return self.source.fetch(self.index)
 
 
 class _Derived(Value):
-    def __init__(self, step: Step, function: Any, args: Any, kwargs: Any, parents: list[Value]) -> None:
+    def __init__(self, step: Step, whole: tuple[Any, Any, Any], parents: list[Value]) -> None:
         assert step.like is not None and step.spread
-        super().__init__(parents[0].source, step.like, step.spread, parents[0].device)
-        self._step, self._whole, self._parents = step, (function, args, kwargs), parents
-        self._settings = Settings.now()
-        self._operands = [(t, internals.version(t)) for t in tree.tensors_in((args, kwargs))]
+        settings = self._settings = Settings.now()
+        operands = self._operands = [(t, internals.version(t)) for t in tree.tensors_in(whole)]
 
-    def roots(self) -> list[Output]:
-        return [root for parent in self._parents for root in parent.roots()]
+        def piece(outputs: Callable[[int], Tensor], cut: Cut) -> Any:
+            _check_unchanged(operands)
+            with settings.applied():
+                return step.piece(outputs, cut)
 
-    def piece(self, outputs: Callable[[int], Tensor], cut: Cut) -> Tensor:
-        self._check_unchanged()
-        with self._settings.applied():
-            part: Tensor = self._step.piece(outputs, cut)
-        return part
-
-    def _check_unchanged(self) -> None:
-        reals = [(p.real, p.version) for p in self._parents if p.real is not None]
-        if any(internals.version(tensor) != version for tensor, version in self._operands + reals):
-            raise refuse(
-                None,
-                "a tensor was changed in place after it had been combined with the output of a "
-                "split model, and before the result was used. Work on a clone of it.",
-            )
+        roots = [root for parent in parents for root in parent.roots()]
+        symbol = Symbol(step.like, step.spread, parents[0].symbol.device, piece)
+        if settings.autocast and whole[0] not in rowwise.KEEP_DTYPE:
+            symbol = replace(symbol, like=step.like.to(_dtype_under_autocast(symbol, roots)))
+        super().__init__(parents[0].source, symbol, roots)
+        self._whole, self._parents = whole, parents
 
     def _compute(self) -> Tensor:
         source = self.source
         if self.like.requires_grad or all(source.is_on_device(r.index) for r in self.roots()):
             function, args, kwargs = self._whole
             args, kwargs = tree.swap((args, kwargs), Value, Value.get)
-            self._check_unchanged()
+            _check_unchanged(self._operands + [(p.get(), p.version) for p in self._parents])
             with self._settings.applied():
                 result: Tensor = function(*args, **kwargs)
             return result
-        return self.gathered(torch.empty_like(self.like, device=self.device))
+        return self.gathered(torch.empty_like(self.like, device=self.symbol.device))
+
+
+def _check_unchanged(versions: list[tuple[Tensor, int]]) -> None:
+    if any(internals.version(tensor) != version for tensor, version in versions):
+        raise refuse(
+            None,
+            "a tensor was changed in place after it had been combined with the output of a "
+            "split model, and before the result was used. Work on a clone of it.",
+        )
 
 
 def _strayed(_: Tensor) -> NoReturn:
@@ -202,29 +208,24 @@ def _postpone(function: Any, args: Any, kwargs: Any) -> Tensor | None:
         value.real is not None for value in (*parents, *roots)
     ):
         return None
-    settings = Settings.now()
-    step = rowwise.follow(function, args, kwargs)
+    step = rowwise.follow(function, *tree.swap((args, kwargs), Value, lambda value: value.symbol))
     if step is None:
         return None
     if step.like is None:
-        return source.fuse(step, settings)
+        return source.fuse(step, Settings.now())
     if step.like is parents[0].like:  # nothing to do, as for .float() on floats
         return first
-    derived = _Derived(step, function, args, kwargs, parents)
-    if settings.autocast and function not in rowwise.KEEP_DTYPE:
-        step = step._replace(like=step.like.to(_dtype_under_autocast(derived)))
-        derived = _Derived(step, function, args, kwargs, parents)
+    derived = _Derived(step, (function, args, kwargs), parents)
     return derived.placeholder() if derived.like.is_floating_point() else derived.get()
 
 
-def _dtype_under_autocast(value: _Derived) -> torch.dtype:
+def _dtype_under_autocast(symbol: Symbol, roots: list[Output]) -> torch.dtype:
     """Meta tensors know nothing of autocast, so the operation is tried on one row of zeros."""
-    cut = Cut(0, 1, len(value.spread.starts) - 1)
-    roots = {root.index: root for root in value.roots()}
+    cut = Cut(0, 1, len(symbol.spread.starts) - 1)
 
     def zeros(index: int) -> Tensor:
-        root = roots[index]
+        root = next(root.symbol for root in roots if root.index == index)
         shape = root.spread.take(root.like, root.spread.axis, cut).shape
         return torch.zeros(shape, dtype=root.like.dtype, device=root.device)
 
-    return value.piece(zeros, cut).dtype
+    return symbol.piece(zeros, cut).dtype

@@ -50,7 +50,9 @@ def options_of(loss: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
     odd = ["size_average", "reduce"] + ([] if loss in _WEIGHT_IS_A_FACTOR else ["weight"])
     usual = all(options.get(name) is None for name in odd)
     tensors = all(isinstance(options[name], Tensor) for name in ("input", "target"))
-    return options if usual and tensors and options["reduction"] in ("mean", "sum", "none") else None
+    return (
+        options if usual and tensors and options["reduction"] in ("mean", "sum", "none") else None
+    )
 
 
 def term_of(loss: Callable[..., Tensor], options: dict[str, Any]) -> Term:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -109,8 +110,8 @@ class Outcome:
         assert isinstance(axis, int)
         span = like.shape[axis] // self.cuts[0].rows
         spread = Spread(axis, tuple(range(0, like.shape[axis] + 1, span or 1)))
-        output = Output(self, like, spread, device)
-        output.index, self._outputs[index] = index, weakref.ref(output)
+        output = Output(self, index, like, spread, device)
+        self._outputs[index] = weakref.ref(output)
         return output.placeholder()
 
     def _run(self, job: Split, loss: tuple[Step, Settings] | None) -> Tensor | None:
@@ -119,13 +120,15 @@ class Outcome:
         total = (-2 if fused else job.output_count) if fused or job.layout.terms == 1 else None
         seed = job.early_seed() if total is not None else None
         limit = _SMALL_OUTPUT * sum(like.nbytes for like, _ in self._likes.values())
-        spill = [i for i, (like, _) in self._likes.items() if job.plan.spill and like.nbytes > limit]
+        spill = [
+            i for i, (like, _) in self._likes.items() if job.plan.spill and like.nbytes > limit
+        ]
         early = None if total is None or seed is None else (total, seed)
         done, values = replay.forward(fused or job, spill, early)
         done.fragile = job.layout.float16
         job.commit(values)
         self._spilled = {index: values.pop(index) for index in spill}
-        self._done, self._values = done, done.tie(values)
+        self._done, self._values = replace(done, job=job, early=None), done.tie(values)
         self._on_done(job)
         return fused.value(self._values) if fused else None
 
@@ -148,7 +151,9 @@ class Outcome:
             return self.settle((loss, settings))
         if not settings.grad or not self._done.trained:
             with settings.applied():
-                terms = [loss.piece(lambda i, cut=cut: self.stored(i, cut), cut) for cut in self.cuts]  # type: ignore[misc]
+                terms = [
+                    loss.piece(lambda i, cut=cut: self.stored(i, cut), cut) for cut in self.cuts
+                ]  # type: ignore[misc]
             return added(terms).value()
         fused = _WithLoss(self._job, loss, settings, alone=True)
         with engagement.engaged(), fused.aside():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from torch import nn
 
@@ -18,7 +19,7 @@ from jupyter_gpu.fitting.sizing import PLAIN, Finding, Plan, Site, Thrift
 
 NO_ROWS = "its batch has a single sample"
 KEEP_BATCHNORM = "--exact keeps BatchNorm on the whole batch"
-_BY_PARTS: tuple[Thrift, ...] = ("parts", "recompute", "offload", "parts+offload")
+_BY_PARTS: tuple[Thrift, ...] = ("parts", "offload", "parts+offload")
 _BY_BLOCKS: tuple[Thrift, ...] = ("recompute", "offload", "parts+offload")
 _SAFELY_SMALLER = 0.6  # of the work that did not fit, where there is no estimate
 _MOST_REMEMBERED = 256
@@ -27,15 +28,36 @@ _MOST_REMEMBERED = 256
 _remembered: OrderedDict[Hashable, Site] = OrderedDict()
 
 
+class Hints(NamedTuple):
+    lean: bool = False  # keep no activations, even if they would fit
+    defer: bool | None = None  # whether to return placeholders; None leaves it to experience
+    real: bool = False  # never return placeholders
+    whole: Thrift | None = None  # for a call that cuts would change: run it whole, in this way
+    parent: Site | None = None  # of the call that this one is a part of
+
+
 class Planning:
-    def __init__(self, micro_batch: int | None, exact: bool, budget: Budget, cell: Hashable) -> None:
+    def __init__(
+        self, micro_batch: int | None, exact: bool, budget: Budget, cell: Hashable
+    ) -> None:
         self.exact, self._micro_batch, self._budget, self._cell = exact, micro_batch, budget, cell
         self._sites: dict[Hashable, Site] = {}
 
-    def site(self, call: Call, role: tuple[nn.Module, Hashable] | None = None) -> Site:
-        """A `role` names a short-lived module, such as a replica, by one that lasts."""
+    def site(
+        self, call: Call, role: tuple[nn.Module, Hashable] | None = None, level: int = 0
+    ) -> Site:
+        """A `role` names a short-lived module, such as a replica, by one that lasts.
+
+        A part starts afresh at each `level` of its model's thrift, which leaves it another room.
+        """
         sites = anatomy_of(role[0]).sites if role else call.anatomy.sites
-        key = self, role[1] if role else call.method, call.settings.grad, call.module.training
+        key = (
+            self,
+            role[1] if role else call.method,
+            call.settings.grad,
+            call.module.training,
+            level,
+        )
         site: Site | None = sites.get(key)
         if site is None:
             build = self._cell, call.name, tuple(w.shape for w in call.weights), *key[1:]
@@ -66,6 +88,7 @@ class Planning:
         if parent:
             shared = parent.parts_room or (parent.room and int(0.7 * parent.room))
             site.room = shared or site.room
+            parent.workspace = site.workspace = max(site.workspace, parent.workspace)
         finding = site.findings.setdefault(call.signature(), Finding())
         if finding.reason or finding.call == call.serial:
             return finding
@@ -96,9 +119,9 @@ class Planning:
             raise CannotSplit(KEEP_BATCHNORM)
         return layout
 
-    def plan(
-        self, call: Call, site: Site, lean: bool, whole: Thrift | None, parent: Site | None
-    ) -> Plan:
+    def plan(self, call: Call, site: Site, hints: Hints) -> Plan:
+        lean, whole, parent = hints.lean, hints.whole, hints.parent
+        site.may_spill, site.is_part = not (parent or hints.real), bool(parent)
         work, trained = call.work(), call.settings.grad
         finding = self.finding(call, site, parent)
         layout = finding.layout
@@ -110,13 +133,27 @@ class Planning:
             ladder = _BY_BLOCKS if finding.reason in (NO_ROWS, KEEP_BATCHNORM) else _BY_PARTS
             ladder = ladder if trained else _BY_PARTS[:1]
             level = min(site.level, len(ladder) - 1)
-            return Plan(None, ladder[level], None, work, reason=finding.reason, last=level == len(ladder) - 1)
+            return Plan(
+                None,
+                ladder[level],
+                None,
+                work,
+                reason=finding.reason,
+                last=level == len(ladder) - 1,
+            )
         rows, counted = layout.guess.rows(call.inputs()), self._budget.counts(call.devices())
         if counted and not trained and site.room is not None:
             counted = False
-        if not lean and rows <= (site.asked or rows) and site.fits_plainly(layout.cost, work, counted):
+        if (
+            not lean
+            and rows <= (site.asked or rows)
+            and site.fits_plainly(layout.cost, work, counted)
+        ):
             return PLAIN
-        return site.split(layout, rows, work, trained, counted)
+        plan = site.split(layout, rows, work, trained, counted)
+        if parent:  # the next part is likely to use the same kernels
+            parent.workspace = site.workspace
+        return plan
 
     def _asked(self, call: Call, site: Site) -> bool:
         first = call.tensors[0].shape[:2] if call.tensors else ()

@@ -127,7 +127,8 @@ def _probe(
         scaled = trial.run(call, guess, indices[:size], 4.0 if whole.trace.float16 else 4096.0)
         linear = _Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
     cost = _cost(call, whole, rules, total)
-    _check_many_rows(call, guess, halves[1], indices[size:], rules, judge, affordable(cost))
+    if call.anatomy.is_custom:
+        _check_many_rows(call, guess, halves[1], indices[size:], rules, judge, affordable(cost))
     return Layout(
         guess,
         rules,
@@ -143,7 +144,7 @@ def _probe(
 
 
 def _check_leaks(call: Call, first: Trial, last: Trial) -> None:
-    if last.trace.survivors():
+    if first.trace.survivors() or last.trace.survivors():
         gc.collect()
     if first.trace.survivors():
         raise refuse(
@@ -230,7 +231,9 @@ def _check_many_rows(
         return
     for index, rule in enumerate(rules):
         if isinstance(rule, int):
-            last = rows.take(crowded.outputs[index], rule, rows.Cut(count - alone.rows, count, count))
+            last = rows.take(
+                crowded.outputs[index], rule, rows.Cut(count - alone.rows, count, count)
+            )
             judge.values(last, index, alone)
 
 

@@ -189,7 +189,9 @@ def _fingerprints(result: Any) -> list[Tensor]:
 
 def _verify(call: Call, then: list[Tensor], now: list[Tensor]) -> None:
     allowed = precision.tolerance(precision.coarsest(now))
-    if len(then) != len(now) or any(map(lambda a, b: precision.distance(a, b) > allowed, now, then)):
+    if len(then) != len(now) or any(
+        map(lambda a, b: precision.distance(a, b) > allowed, now, then)
+    ):
         raise refuse(
             None,
             f"{call.name} gave another result when it was recomputed for the backward. Its forward "

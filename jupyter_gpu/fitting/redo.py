@@ -12,7 +12,8 @@ from torch import Tensor
 from jupyter_gpu.fitting import host, internals, lazy, precision, rowwise, tape, tree
 from jupyter_gpu.fitting.ambient import Draws
 from jupyter_gpu.fitting.errors import refuse
-from jupyter_gpu.fitting.fitter import Fitter, Hints
+from jupyter_gpu.fitting.fitter import Fitter
+from jupyter_gpu.fitting.planning import Hints
 from jupyter_gpu.fitting.sizing import Thrift
 from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref
 from jupyter_gpu.fitting.undo import Undo
@@ -100,7 +101,7 @@ class Redo:
             stack.enter_context(call.aside())
             with call.bound_to(lazy.real(self._filled(entry.leaves))), call.settings.applied():
                 result, plan = self._fitter.run(call, entry.site, self._hints)
-                self.ran_whole |= bool(self._hints.whole and not plan.cuts and not plan.reason)
+                self.ran_whole |= plan.is_stopgap
                 return entry.finish(result, plan)
         assert isinstance(entry, Operation)
         args, kwargs = self._filled((entry.args, entry.kwargs))
@@ -128,7 +129,9 @@ class Redo:
         """Whether the run gave the values that the user has seen."""
         layouts = [e.plan.layout for e in self._entries if isinstance(e, ModelCall)]
         reduced = [dtype for e in self._entries for _, dtype in _settings(e).autocast]
-        pairs = targets + [(a, b) for a, b in self._pairs if type(b) is Tensor and a.numel() < 2**20]
+        pairs = targets + [
+            (a, b) for a, b in self._pairs if type(b) is Tensor and a.numel() < 2**20
+        ]
         pairs = [(old, new) for old, new in pairs if old.is_floating_point()]
         eps = max(
             precision.coarsest(old for old, _ in pairs),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import engagement, graph, host, internals, precision, rows
+from jupyter_gpu.fitting import engagement, errors, graph, host, internals, precision, rows
 from jupyter_gpu.fitting.errors import CannotSplit, is_oom, refuse
 from jupyter_gpu.fitting.probe import Rule
 from jupyter_gpu.fitting.rows import Cut
@@ -178,11 +178,6 @@ def _survey(done: Pass, piece: Piece) -> list[Tensor]:
     return leaves
 
 
-class NoRoomForOutputs(Exception):
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-
 def joined_form(part: Tensor, axis: int, cut: Cut) -> tuple[list[int], list[int]]:
     """The whole output's shape, and the order of its axes in memory."""
     shape = list(part.shape)
@@ -212,8 +207,7 @@ def _join(
                 else torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
             )
         except RuntimeError as error:
-            if is_oom(error):
-                raise NoRoomForOutputs(error) from None
+            errors.tag(error, "outputs")
             raise
     place = rows.take(values[index], rule, cut) if index in values else None
     if place is None or place.shape != part.shape or place.dtype != part.dtype:
@@ -337,8 +331,6 @@ def _persist(job: Job, attempt: Callable[[], dict[int, Tensor]]) -> dict[int, Te
     while True:
         try:
             return attempt()
-        except NoRoomForOutputs as signal:
-            raise signal.error from None
         except RuntimeError as error:
             if not (is_oom(error) and job.recover(error)):
                 raise

@@ -122,7 +122,11 @@ class Checkpoint:
             self._steps.append(lambda: _refill(vars(value), _fetched(attributes)))
 
     def _keep_tensor(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._tensors and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
+        if (
+            id(tensor) not in self._tensors
+            and not nn.parameter.is_lazy(tensor)
+            and not tensor.is_meta
+        ):
             grad = tensor.grad if tensor.is_leaf else None
             self._tensors[id(tensor)] = tensor, _Kept(tensor), None if grad is None else _Kept(grad)
 

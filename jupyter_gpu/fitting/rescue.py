@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import graph, internals, losses, memory, redo, rows, tape
+from jupyter_gpu.fitting import graph, host, internals, losses, memory, redo, rows, tape
 from jupyter_gpu.fitting.budget import Budget
-from jupyter_gpu.fitting.errors import clear_frames, is_oom, reason_of, refuse
+from jupyter_gpu.fitting.errors import clear_frames, forget, has_tag, is_oom, reason_of, refuse
 from jupyter_gpu.fitting.fitter import MOST_ATTEMPTS, Fitter
 from jupyter_gpu.fitting.journal import Journal, Where
 from jupyter_gpu.fitting.memory import Shortage
@@ -79,7 +80,9 @@ class Rescue:
         calls = [
             entry
             for entry in self._tape.waiting()
-            if not (entry.dropped or entry.plan.cuts or redo.obstacle(tape.closure([Ref(entry, 0)])))
+            if not (
+                entry.dropped or entry.plan.cuts or redo.obstacle(tape.closure([Ref(entry, 0)]))
+            )
         ]
         if not calls:
             return []
@@ -101,7 +104,9 @@ class Rescue:
 
     def _warn_of_kept_graphs(self, calls: list[ModelCall]) -> None:
         if sum(entry.in_eval for entry in calls) > 2:
-            text = "evaluation keeps its graphs. Run it under `with torch.no_grad():` to save memory."
+            text = (
+                "evaluation keeps its graphs. Run it under `with torch.no_grad():` to save memory."
+            )
             self._journal.tell("no_grad", text)
 
     def _blame(
@@ -119,12 +124,17 @@ class Rescue:
         return progress or bool(eased)
 
     def operation(
-        self, run: Callable[[], _T], entry: Operation | None, operands: list[Tensor], error: BaseException
+        self,
+        run: Callable[[], _T],
+        entry: Operation | None,
+        operands: list[Tensor],
+        error: BaseException,
     ) -> _T:
         """After an OOM in a pure operation between the forward and the backward."""
         self._journal.oom(error, "loss")
         freed = graph.Freed()
         memory.release(error, None, freed)
+        forget(error)
         operands = [tensor for tensor in operands if type(tensor) is Tensor]
         if eased := self.relieve(freed, operands):
             self.cause = error
@@ -143,9 +153,10 @@ class Rescue:
             if entry.function in losses.STOCK and redo.ends_in_known_loss(entries):
                 for call in calls_in(entries):
                     call.site.spill = call.dropped = True
+                    call.site.early = call.site.early is not None or None
                 self.cause = error
                 result: _T = self.redo(entries, [], [Ref(entry, 0)], lambda new, _: new[0], None)
-                entry.outputs = []
+                entry.released = True  # the result has a graph of its own, not the dropped one
                 return result
         raise error
 
@@ -181,25 +192,21 @@ class Rescue:
             again = redo.Redo(self._fitter, entries, as_it_was[0] if as_it_was else None)
             inexact_runs = self._journal.inexact_runs
             try:
-                new = again.run(targets)
-                inexact = self._journal.inexact_runs > inexact_runs
-                if inexact or not again.matches(list(zip(roots, new, strict=False))):
-                    if not (inexact or again.ran_whole):
-                        why = "the step gave another loss when it was run again in micro-batches."
-                        raise refuse(first, why + " Lower the batch size, or use --batch-size N.")
-                    again.overwrite()
-                    self._journal.differs("a forward that was redone")
-                    changed = True
-                again.forget()
-                with torch.autograd.set_multithreading_enabled(False):
-                    return finish(new, changed)
+                with self._without_outputs(entries):
+                    new = again.run(targets)
+                    changed |= self._reconcile(again, roots, new, inexact_runs)
+                    with torch.autograd.set_multithreading_enabled(False):
+                        result = finish(new, changed)
+                forget(first)
+                forget(error)
+                return result
             except RuntimeError as failure:
                 if not is_oom(failure):
                     stale = isinstance(failure, graph.Dropped) or "a second time" in str(failure)
                     if why := reason_of(failure) or (_UNSEEN if stale else None):
                         raise refuse(first, why) from None
                     raise
-                error, was_whole = failure, again.ran_whole or (bool(as_it_was) and not new)
+                error, was_whole = failure, again.ran_whole or has_tag(failure, "whole")
                 again.forget()
         raise refuse(
             first,
@@ -207,7 +214,39 @@ class Rescue:
             "the batch size, or pass the outputs straight to a stock loss such as cross_entropy.",
         ) from None
 
-    def _obstacle(self, entries: list[Entry], roots: list[Tensor], calls: list[ModelCall]) -> str | None:
+    def _reconcile(
+        self, again: redo.Redo, roots: list[Tensor], new: list[Tensor], inexact_runs: int
+    ) -> bool:
+        """Whether the redo differs, as it may with random draws, from what the user has seen."""
+        inexact = self._journal.inexact_runs > inexact_runs
+        changed = inexact or not again.matches(list(zip(roots, new, strict=False)))
+        if changed and not (inexact or again.ran_whole):
+            why = "the step gave another loss when it was run again in micro-batches."
+            raise refuse(None, why + " Lower the batch size, or use --batch-size N.")
+        if changed:
+            again.overwrite()
+            self._journal.differs("a forward that was redone")
+        again.forget()
+        return changed
+
+    @contextmanager
+    def _without_outputs(self, entries: list[Entry]) -> Iterator[None]:
+        """Outputs that the user still holds wait on the host, if they take most of the room."""
+        calls = [call for call in calls_in(entries) if call.site.spill and call.site.room]
+        tensors = [t for entry in entries for ref in entry.outputs if type(t := ref()) is Tensor]
+        if not calls:
+            yield
+            return
+        call = calls[0]
+        room = (call.site.room or 0) - call.evicted
+        with host.Evicted(tensors, room) as size:
+            call.evicted = call.evicted or size
+            call.site.room = room + call.evicted
+            yield
+
+    def _obstacle(
+        self, entries: list[Entry], roots: list[Tensor], calls: list[ModelCall]
+    ) -> str | None:
         if not calls:
             return _UNSEEN
         for node in graph.walk(root.grad_fn for root in roots):
@@ -223,12 +262,18 @@ class Rescue:
             self._budget.drop(call.call.since, call.until)
             call.dropped = True
 
+    def _held(self, entries: list[Entry]) -> int:
+        outputs = (ref() for call in calls_in(entries) for ref in call.outputs)
+        return sum(t.nbytes for t in outputs if t is not None and host.is_dense(t))
+
     def _make_room(
         self, entries: list[Entry], eased: list[ModelCall], error: BaseException, freed: graph.Freed
     ) -> bool:
         calls = calls_in(entries)
         shortage = self._fitter.shortage(error, freed, calls[0].call.devices())
-        if eased or getattr(error, "in_replay", False) or not all(c.plan.cuts for c in calls):
+        if redo.ends_in_known_loss(entries) and (shortage.room or 0) < self._held(entries):
+            calls[0].site.spill = True
+        if eased or has_tag(error, "replay") or not all(c.plan.cuts for c in calls):
             return self._blame(calls, eased, shortage, "backward")
         site = calls[0].site  # the OOM was in the backward of the loss itself
         if redo.ends_in_known_loss(entries) and not site.spill:

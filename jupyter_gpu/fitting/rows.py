@@ -85,5 +85,7 @@ def guesses(leaves: Sequence[Any]) -> Iterator[Guess]:
         ranked.insert(1, tuple(int(len(choices) > 2) for choices in options))
         for rank in list(dict.fromkeys(ranked))[:_MOST_GUESSES]:
             axes = tuple(choices[index] for choices, index in zip(options, rank, strict=True))
-            if any(a is not None and isinstance(x, Tensor) for a, x in zip(axes, leaves, strict=True)):
+            if any(
+                a is not None and isinstance(x, Tensor) for a, x in zip(axes, leaves, strict=True)
+            ):
                 yield Guess(axes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -61,15 +62,14 @@ class Spread(NamedTuple):
         target.copy_(part.unflatten(axis, (repeats, length)))
 
 
+@dataclass(frozen=True, eq=False)
 class Symbol:
     """A tensor that is known by its shape, and by how to compute any cut of it."""
 
     like: Tensor  # on the meta device
     spread: Spread
     device: torch.device
-
-    def piece(self, outputs: Callable[[int], Tensor], cut: Cut) -> Tensor:
-        raise NotImplementedError
+    piece: Callable[[Callable[[int], Tensor], Cut], Tensor]  # from the cut's outputs, by position
 
 
 class Step(NamedTuple):
@@ -132,7 +132,9 @@ def _pointwise(function: Any, args: Any, kwargs: Any) -> Step | None:
     if function is Tensor.to:
         if any(isinstance(arg, Tensor | Symbol) for arg in (*args[1:], *kwargs.values())):
             return None
-        trial = function(torch.empty(0, dtype=first.like.dtype, device=first.device), *args[1:], **kwargs)
+        trial = function(
+            torch.empty(0, dtype=first.like.dtype, device=first.device), *args[1:], **kwargs
+        )
         like = first.like.to(trial.dtype) if trial.device == first.device else None
     else:
         like = _on_meta(function, args, kwargs)
@@ -142,7 +144,9 @@ def _pointwise(function: Any, args: Any, kwargs: Any) -> Step | None:
     return Step(function, _broadcasting(first, args, kwargs), like, first.spread)
 
 
-def _unary(function: Any, source: Symbol, rest: Any, kwargs: Any, others: list[Tensor]) -> Step | None:
+def _unary(
+    function: Any, source: Symbol, rest: Any, kwargs: Any, others: list[Tensor]
+) -> Step | None:
     spread, shape = source.spread, source.like.shape
     step = Step(function, lambda outputs, cut: ((source.piece(outputs, cut), *rest), kwargs))
     if function is Tensor.__getitem__ and isinstance(rest[0], Tensor):
@@ -222,14 +226,20 @@ def _loss(loss: Any, args: Any, kwargs: Any) -> Step | None:
     if not isinstance(scores, Symbol):
         return None
     options = losses.options_of(loss, *tree.swap((args, kwargs), Symbol, lambda s: s.like))
-    if options is None or any(t.is_meta for k, t in options.items() if k != "input" and torch.is_tensor(t)):
+    if options is None or any(
+        t.is_meta for k, t in options.items() if k != "input" and torch.is_tensor(t)
+    ):
         return None
     spread, shape, target = scores.spread, scores.like.shape, options["target"]
     options["input"] = scores
     if loss in losses.BY_CLASS:
         without_classes = (*shape[:1], *shape[2:])
         by_index = not target.is_floating_point()
-        if len(shape) < 2 or spread.axis == 1 or target.shape != (without_classes if by_index else shape):
+        if (
+            len(shape) < 2
+            or spread.axis == 1
+            or target.shape != (without_classes if by_index else shape)
+        ):
             return None
         axis = max(0, spread.axis - 1)
 

@@ -18,9 +18,9 @@ from jupyter_gpu.fitting.backward import Backward
 from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import RunsBackward, is_oom, refuse
-from jupyter_gpu.fitting.fitter import Fitter, Hints
+from jupyter_gpu.fitting.fitter import Fitter
 from jupyter_gpu.fitting.journal import Journal
-from jupyter_gpu.fitting.planning import Planning
+from jupyter_gpu.fitting.planning import Hints, Planning
 from jupyter_gpu.fitting.rescue import Rescue, in_cuts
 from jupyter_gpu.fitting.tape import ModelCall, Operation, Tape
 
@@ -113,7 +113,13 @@ class Session:
         return function(*args, **kwargs)
 
     def _look_through(
-        self, module: nn.Module, anatomy: Anatomy, method: str, function: Any, args: Any, kwargs: Any
+        self,
+        module: nn.Module,
+        anatomy: Anatomy,
+        method: str,
+        function: Any,
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         """Hooks and DistributedDataParallel must see each batch once, so their parts are fitted."""
         if anatomy.is_wrapper:
@@ -139,7 +145,7 @@ class Session:
         if self.journal.waiting and not self.tape.waiting():
             self.journal.flush()
         if self._needs_graph and site.pressed:
-            result, plan = fitter.run(call, site, Hints(defer=False))
+            result, plan = fitter.run(call, site, Hints(defer=False, real=True))
         else:
             result, plan = fitter.run(call, site)
         results = entry.finish(result, plan)
@@ -183,7 +189,9 @@ class Session:
             entry = None
             if torch.is_grad_enabled() and _needs_gradient(args, kwargs):
                 entry = Operation(function, args, kwargs)
-            if self.fitter.waiting and tape.changes_in_place(getattr(function, "__name__", ""), kwargs):
+            if self.fitter.waiting and tape.changes_in_place(
+                getattr(function, "__name__", ""), kwargs
+            ):
                 self.fitter.settle()
             since = internals.next_sequence_number()
             collectives = internals.collectives_so_far()
@@ -191,7 +199,7 @@ class Session:
                 result = function(*args, **kwargs)
             except RuntimeError as error:
                 result = self._retry(function, args, kwargs, entry, error, collectives)
-            if entry is not None:
+            if entry is not None and not entry.released:
                 entry.is_scalar = type(result) is Tensor and not result.dim()
                 if internals.collectives_so_far() != collectives:
                     entry.flaw = "the loss exchanges data with other processes"
@@ -202,7 +210,13 @@ class Session:
             engagement.listener = self.thread
 
     def _retry(
-        self, function: Any, args: Any, kwargs: Any, entry: Any, error: RuntimeError, collectives: int
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        entry: Any,
+        error: RuntimeError,
+        collectives: int,
     ) -> Any:
         name = getattr(function, "__name__", "")
         impure = tape.changes_in_place(name, kwargs) or name.startswith(("_foreach", "_fused"))

@@ -34,6 +34,11 @@ class Plan(NamedTuple):
     reason: str = ""  # why there are no cuts
     last: bool = False  # no thriftier plan is left
 
+    @property
+    def is_stopgap(self) -> bool:
+        """Whether it runs whole for one step only, to repeat the draws that the user has seen."""
+        return self.thrift != "none" and not self.cuts and not self.reason
+
 
 PLAIN = Plan()
 
@@ -66,6 +71,8 @@ class Site:
     early: bool | None = False  # None: never again
     defer: bool | None = False
     seed: Tensor | None = None  # the gradient that the loss's total got in the last backward
+    may_spill: bool = True
+    is_part: bool = False
     gave_up: bool = False
     retries: int = 0  # of a loss's backward, in this step
     findings: dict[Hashable, Finding] = field(default_factory=dict)
@@ -138,7 +145,9 @@ class Site:
         """The fewest cuts of `count` rows that should fit."""
         cost, width = layout.cost, work / count
         self._calibrate(cost, counted)
-        spill = not counted and (self.spill or self.outputs_crowd(cost, work, 0.5))
+        spill = (
+            self.may_spill and not counted and (self.spill or self.outputs_crowd(cost, work, 0.5))
+        )
         fused = bool(layout.terms or self.defer or spill)
 
         def size(early: bool) -> float:
@@ -157,7 +166,7 @@ class Site:
             cuts = rows.cuts_of(count, self.asked, least)
         else:
             cuts = rows.even_cuts(count, fitting, least)
-        ladder = INSIDE_A_SPLIT if trained else INSIDE_A_SPLIT[:1]
+        ladder = INSIDE_A_SPLIT if trained and not self.is_part else INSIDE_A_SPLIT[:1]
         smallest = len(cuts) == count // least
         level = min(self.level, len(ladder) - 1) if smallest else 0
         last = smallest and level == len(ladder) - 1
@@ -166,7 +175,8 @@ class Site:
     def tighten(self, plan: Plan, shortage: Shortage, in_backward: bool) -> bool:
         """Learns from a plan that failed. Returns whether the next one will need less."""
         if not plan.cuts:
-            self.room = shortage.room or self.room
+            if shortage.exact or not in_backward:
+                self.room = shortage.room or self.room
             self.parts_room = None
             self.level += not plan.last
             return not plan.last

@@ -35,6 +35,7 @@ class Split(replay.Job):
         self.inputs, self.axes = call.inputs(), list(plan.layout.guess.axes)
         self.devices = call.devices()
         self.drew = self.is_part = False
+        self.setbacks = 0  # OOMs in its replay
         self.head: replay.Piece | None = None  # the first cut, if it has run ahead
         self._planner = planner
         self._statistics = call.running_statistics()
@@ -74,7 +75,10 @@ class Split(replay.Job):
         if self._first is None:
             leaves = [None if isinstance(x, Tensor) else x for x in result.leaves]
             terms = [term._replace(total=None, count=None) for term in result.terms]  # type: ignore[arg-type]
-            self._first, self._formulas = trial.Result(result.shape, leaves, terms), result.formulas()
+            self._first, self._formulas = (
+                trial.Result(result.shape, leaves, terms),
+                result.formulas(),
+            )
             self._kept = [i for i, x in enumerate(leaves) if x is None and not self._formulas[i]]
             kept: list[Any] = [rules[index] for index in self._kept if index < len(rules)]
             extra: list[Rule] = ["total"] * (2 * len(terms) + len(self._statistics))

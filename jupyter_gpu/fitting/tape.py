@@ -23,7 +23,7 @@ from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site
 
 _LABEL = "jupyter_gpu"
 _DRAWING = ("dropout", "gumbel", "rrelu", "attention", "bernoulli", "normal", "lstm", "gru")
-_IN_PLACE = frozenset(f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow".split())
+_IN_PLACE = frozenset(f"__{name}__" for name in ["setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow"])
 _order = itertools.count()
 
 
@@ -107,14 +107,26 @@ class Operation(Entry):
 
 
 class ModelCall(Entry):
-    __slots__ = ("call", "dropped", "in_eval", "leaves", "plan", "since", "site", "step", "until", "work")
+    __slots__ = (
+        "call",
+        "dropped",
+        "evicted",
+        "in_eval",
+        "leaves",
+        "plan",
+        "since",
+        "site",
+        "step",
+        "until",
+        "work",
+    )
 
     def __init__(self, call: Call, site: Site, step: int) -> None:
         super().__init__()
         self.call, self.site, self.step = call, site, step
         self.leaves = [self.note(x) if isinstance(x, Tensor) else x for x in call.leaves]
         self.plan: Plan = PLAIN
-        self.dropped = False
+        self.dropped, self.evicted = False, 0
         self.in_eval = not call.module.training
         self.work, self.since = call.work(), call.since
 
@@ -221,7 +233,9 @@ class WatchedHook:
     def __call__(self, gradient: Tensor) -> Tensor | None:
         version = internals.version(gradient) if gradient is not None else 0
         result = self.hook(gradient)
-        self.spent = result is None and gradient is not None and internals.version(gradient) == version
+        self.spent = (
+            result is None and gradient is not None and internals.version(gradient) == version
+        )
         return result
 
 

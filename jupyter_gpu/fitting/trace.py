@@ -17,10 +17,7 @@ from jupyter_gpu.fitting.losses import Traced
 from jupyter_gpu.fitting.tree import tensors_in
 
 _ACROSS_AN_AXIS = frozenset(
-    """sum mean nansum prod amax amin aminmax max min argmax argmin any all var std var_mean
-    std_mean norm linalg_vector_norm logsumexp median nanmedian mode kthvalue count_nonzero
-    _softmax _log_softmax _safe_softmax cumsum cumprod cummax cummin logcumsumexp topk roll
-    flip""".split()
+    ["sum", "mean", "nansum", "prod", "amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "any", "all", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "logsumexp", "median", "nanmedian", "mode", "kthvalue", "count_nonzero", "_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "topk", "roll", "flip"]
 )
 _CONTRACTING = {"mm": "self", "bmm": "self", "mv": "self", "dot": "self"} | {
     "addmm": "mat1", "baddbmm": "batch1", "addmv": "mat",
@@ -28,8 +25,7 @@ _CONTRACTING = {"mm": "self", "bmm": "self", "mv": "self", "dot": "self"} | {
 _ROUNDING = frozenset([*_CONTRACTING, "convolution", "sum", "mean"])
 _COUNTING = frozenset(["nonzero", "masked_select", "_unique2", "unique_dim"])
 _ALONG_DIM = frozenset(
-    """index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill
-    index_reduce""".split()
+    ["index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill", "index_reduce"]
 )
 _DRAWS = {"bernoulli": 1, "randint": 0, "random": 0, "multinomial": 0}
 
@@ -84,7 +80,9 @@ class Trace(internals.TorchDispatchMode):
 
     def survivors(self) -> list[weakref.ref[Any]]:
         """What the run made from the rows and is still alive."""
-        return [ref for ref, o in self._origins.values() if o.fresh and o.rows and ref() is not None]
+        return [
+            ref for ref, o in self._origins.values() if o.fresh and o.rows and ref() is not None
+        ]
 
     def undo_writes(self) -> None:
         for tensor, values in reversed(self.written):
@@ -137,7 +135,9 @@ class Trace(internals.TorchDispatchMode):
         return result
 
     def _note_event(self, name: str, given: dict[str, Any], made: Origin) -> None:
-        masked = name == "index" and any(t.dtype == torch.bool for t in tensors_in(given["indices"]))
+        masked = name == "index" and any(
+            t.dtype == torch.bool for t in tensors_in(given["indices"])
+        )
         made.counted |= masked or name in _COUNTING
         source = given.get(_CONTRACTING.get(name, "self"))
         if not (isinstance(source, Tensor) and host.is_dense(source) and source.dim()):
@@ -189,12 +189,11 @@ class Trace(internals.TorchDispatchMode):
         if written or origin.fresh:
             return
         origin.fresh = True
-        if name in _ROUNDING:
-            eps = precision.epsilon(tensor.dtype, tensor.device)
-            self.eps = max(self.eps, eps)
-            if self.jitter and eps:
-                signs = torch.arange(tensor.numel(), device=tensor.device).square_().remainder_(7) < 2
-                tensor.mul_(signs.view(tensor.shape).to(tensor.dtype).mul_(2 * eps).add_(1 - eps))
+        eps = precision.epsilon(tensor.dtype, tensor.device)
+        self.eps = max(self.eps, eps * made.rows)
+        if self.jitter and eps and name in _ROUNDING:
+            signs = torch.arange(tensor.numel(), device=tensor.device).square_().remainder_(7) < 2
+            tensor.mul_(signs.view(tensor.shape).to(tensor.dtype).mul_(2 * eps).add_(1 - eps))
         self.float16 |= tensor.dtype == torch.float16
         if self.backward_to is None or tuple(sorted(tensor.shape)) not in self.backward_to:
             self._count(made.rows, storage.nbytes())
@@ -223,5 +222,9 @@ def _check_indices(name: str, given: dict[str, Any]) -> None:
                 pairs.append((index, given["self"].shape[axis]))
             axis += index.dim() if is_mask else 1
     for index, size in pairs:
-        if host.is_dense(index) and index.numel() and not -size <= index.min() <= index.max() < size:
+        if (
+            host.is_dense(index)
+            and index.numel()
+            and not -size <= index.min() <= index.max() < size
+        ):
             raise IndexError(f"an index of {name} lies outside the {size} entries")

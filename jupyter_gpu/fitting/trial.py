@@ -46,7 +46,9 @@ def evaluate(
     stand_ins = leaves[call.count :]
     with ExitStack() as stack:
         if places:
-            swaps = [(home, key, new) for (home, key, _), new in zip(places, stand_ins, strict=True)]
+            swaps = [
+                (home, key, new) for (home, key, _), new in zip(places, stand_ins, strict=True)
+            ]
             stack.enter_context(Replaced(swaps))  # type: ignore[arg-type]
         if on_loss:
             rowless = {id(leaves[i]): i for i, axis in enumerate(guess.axes) if axis is None}
@@ -106,9 +108,7 @@ def run(
     return trial
 
 
-def _run(
-    trial: Trial, call: Call, guess: rows.Guess, inputs: list[Any], seed: float
-) -> None:
+def _run(trial: Trial, call: Call, guess: rows.Guess, inputs: list[Any], seed: float) -> None:
     trace = trial.trace
     saved: dict[tuple[int, int], int] = {}
 
@@ -126,7 +126,9 @@ def _run(
     since = internals.next_sequence_number()
     with Undo(lambda: internals.remove_dispatch_mode(trace)), _row_by_row(call, trial):
         with call.settings.applied(), torch.autograd.graph.saved_tensors_hooks(pack, unpack), trace:
-            result = evaluate(call, inputs, guess, lambda x: trial.loss_origins.append(trace.origin(x)))
+            result = evaluate(
+                call, inputs, guess, lambda x: trial.loss_origins.append(trace.origin(x))
+            )
         with internals.as_plain_tensors():
             trial.random |= trace.drew or call.draws.moved(host_only=True)
             trial.saved = sum(saved.values())
