@@ -1,0 +1,340 @@
+"""Runs training notebooks with and without %%fitbatch on a capped device and compares the results.
+
+    python -m tests.conformance.runner [CASE.py ...] [--scenarios edge] [--show]
+
+README.md beside this file describes the cases and the scenarios.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import gc
+import importlib
+import io
+import json
+import multiprocessing
+import os
+import pickle
+import pkgutil
+import re
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from traitlets.config import Config
+
+from tests.support.capped import CappedCpu
+
+CASES = Path(__file__).with_name("cases")
+TIME_LIMIT_S = 120
+SLACK_BYTES = 64 * 1024  # random-number states and the like, which a GPU run keeps on the host
+MOST_OOMS = 12
+LIBRARIES = ("transformers", "lightning", "accelerate")
+PRELOADED = ("torch._dynamo", "jupyter_gpu.fitting.fit")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    share: float  # of the memory that the plain cell needs
+    from_step: int = 0  # optimizer steps that pass before the cap applies
+
+
+SCENARIOS = {
+    "snug": Scenario(1.0),
+    "tight": Scenario(0.35),
+    "edge": Scenario(0.92),
+    "late": Scenario(0.55, from_step=2),
+}
+
+
+@dataclass
+class Run:
+    error: str = ""
+    printed: str = ""
+    shown: str = ""
+    patched: bool = False
+    ooms: int = 0
+    base: int = 0
+    peak: int = 0
+    left: int = 0
+    gradients: list[np.ndarray] = field(default_factory=list)  # one per optimizer step
+    buffers: dict[str, np.ndarray] = field(default_factory=dict)
+    before: dict[str, np.ndarray] = field(default_factory=dict)
+    after: dict[str, np.ndarray] = field(default_factory=dict)
+    observed: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+class Verdict(NamedTuple):
+    scenario: str
+    verdict: str  # right, refused, STOPPED or WRONG
+    detail: str
+    shown: str
+
+
+def cells(case: Path) -> list[tuple[str, str]]:
+    parts = re.split(r"^# %% (\w+).*\n", case.read_text(), flags=re.MULTILINE)
+    return list(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def flat(value: object) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        # A copy by torch would count against the cap, and .numpy() would forbid resizing.
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype != torch.bfloat16:
+            return np.array(np.from_dlpack(value.detach()), dtype=float).ravel()
+        return np.array(value.tolist(), dtype=float).ravel()
+    if isinstance(value, list | tuple):
+        return np.concatenate([flat(item) for item in value] or [np.zeros(0)])
+    return np.asarray(value, dtype=float).ravel()
+
+
+def tensors(namespace: dict[str, object], kind: str) -> dict[str, np.ndarray]:
+    return {
+        f"{name}.{key}": flat(tensor)
+        for name, value in namespace.items()
+        if isinstance(value, torch.nn.Module) and not name.startswith("_")
+        for key, tensor in getattr(value, f"named_{kind}")()
+    }
+
+
+def patch_points() -> tuple[object, ...]:
+    return (
+        torch.nn.Module.__call__,
+        torch.Tensor.backward,
+        torch.autograd.backward,
+        torch.autograd.grad,
+        torch._C._len_torch_function_stack(),
+    )
+
+
+def execute(case: Path, device: CappedCpu, magic: str, capacity: int | None, from_step: int) -> Run:
+    run = Run()
+    shell = InteractiveShell.instance()
+    shell.user_ns["device"] = "cpu"
+    torch.set_default_dtype(torch.float32 if case.name.startswith("amp_") else torch.float64)
+
+    def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        run.gradients.append(flat([p.grad for p in parameters if p.grad is not None]))
+        if len(run.gradients) == from_step:
+            device.cap(capacity)
+
+    def run_cell(source: str) -> None:
+        result = shell.run_cell(source, store_history=True)
+        error = result.error_before_exec or result.error_in_exec
+        if error and not run.error:
+            run.error = f"{type(error).__name__}: {error}"
+
+    if magic:
+        run_cell("%load_ext jupyter_gpu")
+    for kind, source in cells(case):
+        if kind != "train":
+            run_cell(source)
+            continue
+        untouched = patch_points()
+        run.before, run.base = tensors(shell.user_ns, "parameters"), device.live()
+        device.reset_peak()
+        device.cap(None if from_step else capacity)
+        out, err = io.StringIO(), io.StringIO()
+        with (
+            register_optimizer_step_post_hook(note_step),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            run_cell(magic + source)
+        run.printed, run.shown = out.getvalue(), out.getvalue() + err.getvalue()
+        device.cap(None)
+        gc.collect()
+        run.peak, run.left, run.ooms = device.peak(), device.live(), device.failures()
+        run.after, run.buffers = (tensors(shell.user_ns, k) for k in ("parameters", "buffers"))
+        run.patched = patch_points() != untouched
+    if not run.error:
+        run.observed = {key: flat(item) for key, item in shell.user_ns["observed"].items()}
+    return run
+
+
+def isolated(
+    case: Path, device: CappedCpu, magic: str = "", capacity: int | None = None, from_step: int = 0
+) -> Run:
+    """Executes the case in a forked process and a scratch folder, so that runs share no state."""
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder, "run.pickle")
+
+        def work() -> None:
+            os.chdir(folder)
+            os.environ |= {"IPYTHONDIR": folder, "XDG_CACHE_HOME": folder}
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            run = execute(case, device, magic, capacity, from_step)
+            answer.write_bytes(pickle.dumps(vars(run)))
+
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join(TIME_LIMIT_S)
+        child.kill()
+        child.join()
+        if not answer.exists():
+            return Run(error=f"no result (exit code {child.exitcode})")
+        return Run(**pickle.loads(answer.read_bytes()))
+
+
+def movement(run: Run) -> np.ndarray:
+    return flat([end - run.before.get(key, 0) for key, end in run.after.items()])
+
+
+def apart(got: np.ndarray, expected: np.ndarray) -> float:
+    if got.shape != expected.shape:
+        return np.inf
+    return float(np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1))
+
+
+def printed_lines(run: Run) -> Counter[str]:
+    lines = (re.sub(r"[-+\d.e\s]+", "#", line) for line in run.printed.splitlines())
+    return Counter(line for line in lines if line)
+
+
+def differences(plain: Run, fitted: Run, tolerance: float) -> Iterator[str]:
+    pairs = {
+        "gradients": (flat(fitted.gradients), flat(plain.gradients)),
+        "weights": (movement(fitted), movement(plain)),
+        "buffers": (flat([*fitted.buffers.values()]), flat([*plain.buffers.values()])),
+    } | {key: (fitted.observed[key], value) for key, value in plain.observed.items()}
+    for name, pair in pairs.items():
+        if not apart(*pair) <= tolerance:
+            yield f"{name} off by {apart(*pair):.1e}"
+
+
+def loose_differences(plain: Run, fitted: Run) -> Iterator[str]:
+    """For cases whose random draws or BatchNorm groups rightly change with the micro-batches."""
+    for name, got, expected in (
+        ("gradients", flat(fitted.gradients), flat(plain.gradients)),
+        ("weights", movement(fitted), movement(plain)),
+    ):
+        if expected.any() and not 0.5 < np.linalg.norm(got) / np.linalg.norm(expected) < 3:
+            yield f"{name} are the wrong size"
+    for key, expected in plain.observed.items():
+        limit = 1e-9 if key.startswith("always_") else sys.float_info.max
+        if not apart(fitted.observed[key], expected) <= limit:
+            yield f"{key} off by {apart(fitted.observed[key], expected):.1e}"
+    counters = [key for key in plain.buffers if key.endswith("num_batches_tracked")]
+    if any(fitted.buffers[key] != plain.buffers[key] for key in counters):
+        yield "BatchNorm counted micro-batches as batches"
+
+
+def faults(kind: str, scenario: Scenario, plain: Run, fitted: Run) -> Iterator[str]:
+    if len(fitted.gradients) != len(plain.gradients):
+        yield f"{len(fitted.gradients)} optimizer steps, expected {len(plain.gradients)}"
+    if scenario.share == 1:
+        yield from differences(plain, fitted, 0)
+    elif kind == "random" or (kind == "bn" and "BatchNorm" in fitted.shown):
+        yield from loose_differences(plain, fitted)
+    else:
+        yield from differences(plain, fitted, {"amp": 0.05, "lib": 1e-5}.get(kind, 1e-8))
+    lines = printed_lines(fitted)
+    if any(lines[line] != count for line, count in printed_lines(plain).items()):
+        yield "the cell's own output was lost or repeated"
+    if fitted.ooms > MOST_OOMS:
+        yield f"{fitted.ooms} OOMs"
+    if fitted.left > plain.left + SLACK_BYTES:
+        yield f"{fitted.left - plain.left} bytes left behind"
+
+
+def judge(case: Path, scenario: Scenario, plain: Run, fitted: Run) -> tuple[str, str]:
+    kind = case.name.split("_")[0]
+    if fitted.patched:
+        return "WRONG", "PyTorch is still patched after the cell"
+    if fitted.error:
+        explained = "fitbatch cannot" in fitted.shown
+        allowed = kind == "hard" and scenario.share < 1 and explained
+        return ("refused" if allowed else "STOPPED"), fitted.error
+    found = "; ".join(faults(kind, scenario, plain, fitted))
+    return ("WRONG", found) if found else ("right", f"{fitted.ooms} OOMs")
+
+
+class Runner:
+    """Pays once, before forking, for what every run would otherwise import or build."""
+
+    def __init__(self, folder: str) -> None:
+        os.environ["IPYTHONDIR"] = folder
+        torch.set_num_threads(1)
+        config = Config(HistoryManager={"enabled": False}, InteractiveShell={"xmode": "Plain"})
+        InteractiveShell.instance(config=config).run_cell("pass")
+        for name in PRELOADED:
+            importlib.import_module(name)
+        package = importlib.import_module("jupyter_gpu.magics")
+        for module in pkgutil.iter_modules(package.__path__, "jupyter_gpu.magics."):
+            importlib.import_module(module.name)
+        weight = torch.ones(1, requires_grad=True)
+        weight.backward(torch.ones(1))  # given a gradient, it imports sympy
+        torch.optim.Adam([weight]).step()
+        self._device = CappedCpu()
+
+    def verdicts(self, case: Path, scenarios: Iterable[str]) -> Iterator[Verdict]:
+        for node in ast.parse(case.read_text()).body:
+            is_import = isinstance(node, ast.Import | ast.ImportFrom)
+            if is_import and (line := ast.unparse(node)).split()[1].startswith(LIBRARIES):
+                exec(line, {})
+        gc.freeze()  # or each collection in a fork would walk, and so copy, the whole heap
+        plain = isolated(case, self._device)
+        if plain.error:
+            yield Verdict("plain", "STOPPED", f"fails without %%fitbatch: {plain.error}", "")
+            return
+        magic = "%%fitbatch --exact\n" if case.name.startswith("exact_") else "%%fitbatch\n"
+        for name in scenarios:
+            scenario = SCENARIOS[name]
+            if scenario.from_step and scenario.from_step >= len(plain.gradients):
+                continue
+            capacity = plain.base + int(scenario.share * (plain.peak - plain.base)) + SLACK_BYTES
+            fitted = isolated(case, self._device, magic, capacity, scenario.from_step)
+            yield Verdict(name, *judge(case, scenario, plain, fitted), fitted.shown)
+
+
+def serve(runner: Runner) -> int:
+    """Answers each path on standard input with one line of JSON."""
+    answers = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):
+        for line in sys.stdin:
+            verdicts = runner.verdicts(Path(line.strip()), SCENARIOS)
+            print(json.dumps([v._asdict() for v in verdicts]), file=answers, flush=True)
+    return 0
+
+
+def tabulate(runner: Runner, cases: list[Path], scenarios: list[str], show: bool) -> int:
+    tally = Counter(dict.fromkeys(("right", "refused", "STOPPED", "WRONG"), 0))
+    for case in cases:
+        for name, verdict, detail, shown in runner.verdicts(case, scenarios):
+            tally[verdict] += 1
+            detail = " ".join(detail.split())[:110]
+            print(f"{case.stem:28} {name:6} {verdict:8} {detail}", flush=True)
+            if verdict != "right" and show:
+                print(shown)
+    print(", ".join(f"{count} {verdict}" for verdict, count in tally.items()))
+    return int(bool(tally["STOPPED"] or tally["WRONG"] or not tally["right"]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", type=Path, help="default: all of cases/")
+    parser.add_argument("--scenarios", default=",".join(SCENARIOS), help="comma-separated")
+    parser.add_argument("--show", action="store_true", help="print what a failing cell displayed")
+    parser.add_argument("--serve", action="store_true", help="take cases from standard input")
+    options = parser.parse_args()
+    cases = [case.resolve() for case in options.cases] or sorted(CASES.glob("*.py"))
+    with tempfile.TemporaryDirectory() as folder:
+        runner = Runner(folder)
+        if options.serve:
+            return serve(runner)
+        return tabulate(runner, cases, options.scenarios.split(","), options.show)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
