@@ -93,6 +93,10 @@ def cost() -> None:
             print(f"| {cards} | `{code}` | {median:.2f} ms | {tail:.2f} ms |", flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     accuracy()
     cost()
+
+
+if __name__ == "__main__":
+    main()

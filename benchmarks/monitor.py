@@ -41,14 +41,10 @@ ROWS = [
 ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=100, help="how long each cell sleeps")
-    parser.add_argument("--real", action="store_true", help="use this machine's NVIDIA driver")
-    options = parser.parse_args()
+def measure(seconds: float, real: bool) -> None:
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        library = None if options.real else fake_nvml.build(root)
+        library = None if real else fake_nvml.build(root)
 
         def start(cards: int) -> Kernel:
             folder = Path(tempfile.mkdtemp(dir=root))
@@ -63,13 +59,21 @@ def main() -> None:
             if line is not None:
                 kernel.run(LOAD)
                 loads.append(kernel.value("took"))
-        cell = SLEEP.format(seconds=options.seconds)
+        cell = SLEEP.format(seconds=seconds)
         runs = [kernel.start((line or "") + cell) for _, line, kernel in rows]
         print(f"Python {platform.python_version()}, {'stand-in' if library else 'real'} NVML")
         print(f"{'%load_ext':24} {statistics.median(loads) * 1000:5.0f} ms (median; target 100)")
         for (label, _, kernel), run in zip(rows, runs, strict=True):
-            assert kernel.finish(run, patience=options.seconds + 120).ok, run.traceback
+            assert kernel.finish(run, patience=seconds + 120).ok, run.traceback
             print(f"{label:24} {kernel.value('share'):6.2%} of one core")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=100, help="how long each cell sleeps")
+    parser.add_argument("--real", action="store_true", help="use this machine's NVIDIA driver")
+    options = parser.parse_args()
+    measure(options.seconds, options.real)
 
 
 if __name__ == "__main__":

@@ -54,8 +54,10 @@ def hugging_face(device: str = "cpu", batch: int = 32) -> Workload:
         resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, bos_token_id=0, eos_token_id=0,
     )  # fmt: skip
     x = torch.randint(256, (batch, 64), device=device)
+    model = GPT2LMHeadModel(config).to(device)
+    model.loss_type = "ForCausalLM"  # what it falls back to anyway, with a warning
     return Workload(
-        GPT2LMHeadModel(config).to(device),
+        model,
         x,
         x.clone(),
         lambda m, x, y: m(input_ids=x, labels=y).loss,
@@ -72,6 +74,19 @@ def tiny_mlp(device: str = "cpu", batch: int = 32) -> Workload:
         lambda m, x, y: F.mse_loss(m(x), y),
         lambda m, x, y: (m(x) - y).cosh().log().mean(),
     )
+
+
+def batchnorm_net(device: str = "cpu", batch: int = 32) -> Workload:
+    """Not one of WORKLOADS: accumulation changes its gradient, so it is for recomputation."""
+
+    def stage(inputs: int) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
+
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+    blocks = (nn.Sequential(stage(32), stage(32)) for _ in range(8))
+    model = nn.Sequential(stage(3), *blocks, *head).to(device)
+    x, y = torch.randn(batch, 3, 24, 24, device=device), torch.randint(10, (batch,), device=device)
+    return Workload(model, x, y, _stock, lambda m, x, y: _focal(m(x), y))
 
 
 WORKLOADS = {build.__name__: build for build in (transformer, conv_net, hugging_face, tiny_mlp)}

@@ -1,0 +1,66 @@
+"""Runs the benchmarks and prints Markdown tables: `python -m benchmarks [section ...]`.
+
+Run it from the repository's root. On the CPU it needs Linux and a C++ compiler.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import time
+
+import torch
+
+from benchmarks import advice, memory, monitor, ooms, speed
+from benchmarks.training import Settings
+from benchmarks.workloads import WORKLOADS
+
+
+def _peers(settings: Settings) -> None:
+    from benchmarks import peers  # only this section needs the peers installed
+
+    peers.compare(settings)
+
+
+SECTIONS = {
+    "time": speed.steps,
+    "recompute": speed.recomputation,
+    "memory": memory.peaks,
+    "sizes": memory.sizes,
+    "ooms": lambda _: ooms.count(),
+    "peers": _peers,
+    "monitor": lambda settings: monitor.measure(30, real=settings.device == "cuda"),
+    "advice": lambda _: advice.main(),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--pairs", type=int, default=11, help="timed steps of each contender")
+    parser.add_argument("--scale", type=int, help="multiplies batch sizes (CPU: 1, CUDA: 32)")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no section {', '.join(sorted(unknown))}: choose from {', '.join(SECTIONS)}")
+    if options.pairs < 3:
+        parser.error("--pairs must be at least 3")
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    scale = options.scale or (1 if device == "cpu" else 32)
+    settings = Settings(device, tuple(options.models), options.pairs, scale)
+
+    torch.set_num_threads(1)
+    hardware = f"{platform.machine()}, 1 thread of {os.cpu_count()} cores"
+    if device == "cuda":
+        hardware = torch.cuda.get_device_name()
+    print(f"{hardware}; Python {platform.python_version()}, torch {torch.__version__}")
+    for name in options.sections or SECTIONS:
+        start = time.perf_counter()
+        SECTIONS[name](settings)
+        print(f"\n({name}: {time.perf_counter() - start:.0f} s)", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The peak memory of a split step, and how many micro-batches `fitbatch` takes under a cap."""
+
+from __future__ import annotations
+
+import math
+from contextlib import redirect_stderr
+from io import StringIO
+
+import torch
+
+from benchmarks import tables
+from benchmarks.devices import allocator, capped, settled
+from benchmarks.speed import PARTS
+from benchmarks.training import LOSSES, Settings, Training
+from jupyter_gpu import fitbatch
+
+SHARES = (0.5, 0.2)  # of what a plain step needs beyond weights, gradients and optimizer state
+
+
+def _output_bytes(training: Training, device: str) -> int:
+    """What the model's output for the whole batch holds."""
+    outputs = []
+    before = settled(device)
+    with torch.no_grad(), training.model.register_forward_hook(lambda *a: outputs.append(a[-1])):
+        training.loss(training.model, training.x, training.y)
+    return settled(device) - before
+
+
+def _peak(training: Training, device: str, micro_batch: int | None) -> int:
+    """Of the second step, the first that runs beside the optimizer's state."""
+    if not training.optimizer.state:
+        training.step(micro_batch)
+    settled(device)
+    training.step(micro_batch)
+    return allocator(device).peak()
+
+
+def peaks(settings: Settings) -> None:
+    device = settings.device
+    tables.header(
+        f"Peak memory in {PARTS} micro-batches, weights and optimizer included",
+        *("Model", "Loss", "By hand", "fitbatch", "Joined outputs", "Ratio", "Without them"),
+        "Target",
+    )
+    for model in settings.models:
+        for loss in LOSSES:
+            others = settled(device)
+            training = Training(settings, model, loss)
+            size = training.batch // PARTS
+            by_hand = _peak(training, device, size) - others
+            with redirect_stderr(StringIO()), fitbatch(micro_batch=size):
+                ours = max(_peak(training, device, None) for _ in range(3)) - others
+            joined = _output_bytes(training, device)
+            net = (ours - joined) / by_hand
+            sizes = map(tables.mebibytes, (by_hand, ours, joined))
+            ratios = f"{ours / by_hand:.2f}×", f"{net:.2f}×"
+            tables.row(model, loss, *sizes, *ratios, tables.verdict(net, 1.10))
+            del training
+
+
+def _fewest(training: Training, device: str) -> int | None:
+    """The fewest micro-batches with which accumulation by hand gets through a step."""
+    batch = training.batch
+    for size in sorted({math.ceil(batch / count) for count in range(1, batch + 1)}, reverse=True):
+        settled(device)
+        try:
+            training.step(size)
+        except torch.OutOfMemoryError:
+            continue
+        return math.ceil(batch / size)
+    return None
+
+
+def _taken(training: Training) -> tuple[int, int]:
+    """The micro-batches of the third step under `fitbatch`, and the OOMs until then."""
+    with redirect_stderr(StringIO()), fitbatch() as fit:
+        for _ in range(3):
+            before = fit.report.sizes
+            training.step()
+    latest = [size.micro_batches for size in fit.report.sizes if size not in before]
+    return max(latest, default=1), len(fit.report.ooms)
+
+
+def sizes(settings: Settings) -> None:
+    device = settings.device
+    tables.header(
+        "Micro-batches under a cap, against the fewest that fit by hand",
+        *("Model", "Loss", "Room", "Fewest", "fitbatch", "OOMs", "Target"),
+    )
+    for model in settings.models:
+        for loss in LOSSES:
+            settled(device)
+            training = Training(settings, model, loss)
+            peak, floor = _peak(training, device, None), settled(device)
+            for share in SHARES:
+                with capped(device, int(floor + share * (peak - floor))):
+                    fewest = _fewest(training, device)
+                    settled(device)
+                    if fewest is None:  # the optimizer's step is the peak, and no split helps
+                        tables.row(model, loss, f"{share:.0%}", "none fits", "–", "–", "–")
+                        continue
+                    taken, ooms = _taken(training)
+                verdict = tables.verdict(taken, max(fewest + 1, int(1.25 * fewest)), "")
+                tables.row(model, loss, f"{share:.0%}", fewest, taken, ooms, verdict)
+            del training

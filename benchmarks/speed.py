@@ -1,0 +1,154 @@
+"""The time of a step under `fitbatch`, against the same step without it.
+
+Each contender has a process of its own, so that the baseline runs on an unpatched torch while the
+other stays inside one long `with fitbatch()` block. They take turns, a step at a time, and each
+figure is the median of the ratios of neighbouring steps.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+from multiprocessing.connection import Connection
+from unittest import mock
+
+import torch
+
+from benchmarks import tables
+from benchmarks.devices import allocator, capped, clock, settled
+from benchmarks.training import Settings, Training
+from jupyter_gpu import fitbatch
+
+PARTS = 4
+WARM_TURNS = 2
+TINY_STEPS = 50  # in one turn, since one is too short for the clock
+# glibc keeps freed memory, as CUDA's allocator does. Otherwise page faults drown small differences.
+_KEEP_FREED = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_MAX_": "0"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: str
+    loss: str = "stock"
+    fit: bool = False
+    split: bool = False  # into PARTS micro-batches: by fitbatch if `fit`, or else by hand
+    memory: float | None = None  # a share of the plain step's peak, under `exact=True`
+
+
+def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
+    """Yields the seconds that a step took, for as long as it is asked."""
+    device = settings.device
+    if contender.memory:
+        allocator(device)
+    training = Training(settings, contender.model, contender.loss)
+    size = training.batch // PARTS if contender.split else None
+    steps = TINY_STEPS if contender.model == "tiny_mlp" else 1
+    with ExitStack() as stack:
+        if contender.memory:
+            training.step()
+            settled(device)
+            training.step()
+        if contender.fit:
+            if contender.memory:
+                stack.enter_context(
+                    capped(device, int(contender.memory * allocator(device).peak()))
+                )
+            stack.enter_context(redirect_stderr(StringIO()))
+            fit = stack.enter_context(fitbatch(micro_batch=size, exact=bool(contender.memory)))
+        while True:
+            start = clock(device)
+            for _ in range(steps):
+                training.step(None if contender.fit else size)
+            took = clock(device) - start
+            if contender.fit:
+                report, pressed = fit.report, contender.split or contender.memory
+                assert report.exact and bool(report.sizes) == bool(pressed), report
+            yield took / steps
+
+
+def _serve(pipe: Connection, settings: Settings) -> None:
+    torch.set_num_threads(1)
+    turns = None
+    while (request := pipe.recv()) != "stop":
+        if request == "turn":
+            pipe.send(next(turns))
+        else:
+            if turns:
+                turns.close()
+            turns = _turns(settings, request)
+    if turns:
+        turns.close()
+
+
+@contextmanager
+def _two_workers(settings: Settings) -> Iterator[list[Connection]]:
+    context, pipes, workers = multiprocessing.get_context("spawn"), [], []
+    with mock.patch.dict(os.environ, _KEEP_FREED):
+        for _ in range(2):
+            ours, theirs = context.Pipe()
+            workers.append(context.Process(target=_serve, args=(theirs, settings), daemon=True))
+            workers[-1].start()
+            theirs.close()
+            pipes.append(ours)
+    try:
+        yield pipes
+    finally:
+        for pipe, worker in zip(pipes, workers, strict=True):
+            if worker.is_alive():
+                pipe.send("stop")
+            worker.join()
+
+
+def _race(
+    pipes: list[Connection],
+    pairs: int,
+    contenders: tuple[Contender, Contender],
+    limit: float | None,
+) -> list[str]:
+    """The cells of a row: both times, the median ratio, its quartiles, and the verdict."""
+    times: list[list[float]] = [[], []]
+    for pipe, contender in zip(pipes, contenders, strict=True):
+        pipe.send(contender)
+    for turn in range(WARM_TURNS + pairs):
+        for side in (0, 1) if turn % 2 else (1, 0):
+            pipes[side].send("turn")
+            times[side].append(pipes[side].recv())
+    baseline, ours = (side[WARM_TURNS:] for side in times)
+    ratios = [b / a for a, b in zip(baseline, ours, strict=True)]
+    low, ratio, high = statistics.quantiles(ratios, n=4)
+    medians = [f"{1000 * statistics.median(side):.3g} ms" for side in (baseline, ours)]
+    return [*medians, f"{ratio:.2f}×", f"{low:.2f}–{high:.2f}", tables.verdict(ratio, limit)]
+
+
+_COLUMNS = "Baseline", "fitbatch", "Ratio", "Quartiles", "Target"
+
+
+def steps(settings: Settings) -> None:
+    tables.header("Time of a warm step", "Case", "Model", *_COLUMNS)
+    cases = [  # the label, the loss, whether it is split, and the targets: the tiny MLP's last
+        ("Nothing runs out", "stock", False, 1.02, 1.25),
+        ("Split, stock loss", "stock", True, 1.05, 1.05),
+        ("Split, other loss", "other", True, 1.35, 1.35),
+    ]
+    with _two_workers(settings) as pipes:
+        for label, loss, split, limit, tiny_limit in cases:
+            for model in settings.models:
+                pair = Contender(model, loss, False, split), Contender(model, loss, True, split)
+                target = tiny_limit if model == "tiny_mlp" else limit
+                tables.row(label, model, *_race(pipes, settings.pairs, pair, target))
+        plain = Contender(settings.models[0])
+        noise = _race(pipes, settings.pairs, (plain, plain), None)
+        tables.row("Noise: plain against plain", plain.model, *noise)
+
+
+def recomputation(settings: Settings) -> None:
+    tables.header("A BatchNorm net under `exact=True`, against the plain step", "Cap", *_COLUMNS)
+    with _two_workers(settings) as pipes:
+        for share in (0.75, 0.5):
+            pair = tuple(Contender("batchnorm_net", fit=fit, memory=share) for fit in (False, True))
+            tables.row(f"{share:.0%} of the plain peak", *_race(pipes, settings.pairs, pair, 1.4))

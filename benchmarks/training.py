@@ -1,0 +1,39 @@
+"""The training step that the sections measure, plain or with accumulation written by hand."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks import workloads
+
+LOSSES = {"stock": "loss", "other": "other_loss"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    models: tuple[str, ...]
+    pairs: int  # timed steps of each contender
+    scale: int  # multiplies every batch size but the tiny MLP's
+
+
+class Training:
+    def __init__(self, settings: Settings, model: str, loss: str = "stock") -> None:
+        torch.manual_seed(0)
+        work = getattr(workloads, model)(settings.device)
+        scale = 1 if model == "tiny_mlp" else settings.scale
+        self.model, self.loss = work.model, getattr(work, LOSSES[loss])
+        self.x, self.y = torch.cat([work.x] * scale), torch.cat([work.y] * scale)
+        self.batch = len(self.x)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
+
+    def step(self, micro_batch: int | None = None) -> None:
+        self.optimizer.zero_grad()
+        if micro_batch is None:
+            self.loss(self.model, self.x, self.y).backward()
+        else:
+            for x, y in zip(self.x.split(micro_batch), self.y.split(micro_batch), strict=True):
+                (self.loss(self.model, x, y) * (len(x) / self.batch)).backward()
+        self.optimizer.step()
