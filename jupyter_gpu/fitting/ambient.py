@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,6 +19,8 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 _AUTOCAST_DEVICES = tuple(
     name for name in ("cpu", "cuda", "xpu", "mps") if torch.amp.is_autocast_available(name)
 )
+_TWISTER_BYTES = 4 * 625  # its key and its position
+_last_numpy_state: tuple[bytes, Any] = b"", None
 
 
 class _DeviceGenerator(NamedTuple):
@@ -44,7 +47,19 @@ def _state(source: Any) -> Any:
         return getattr(torch, source.device.type).get_rng_state(source.device).numpy().tobytes()
     if isinstance(source, np.random.Generator):
         return source.bit_generator.state
-    return source.get_state(legacy=False)
+    return source.get_state(legacy=False) if source is not np.random else _numpy_state()
+
+
+def _numpy_state() -> Any:
+    """Reading it takes longer than a small model's forward, so it is read only when it moved."""
+    global _last_numpy_state
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    raw = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    if raw != _last_numpy_state[0]:
+        _last_numpy_state = raw, np.random.get_state(legacy=False)
+    return _last_numpy_state[1]
 
 
 def _set_state(source: Any, state: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import internals
+from jupyter_gpu.fitting import contents, internals
 from jupyter_gpu.fitting.ambient import GENERATORS
 
 _values = methodcaller("values")
@@ -72,7 +72,12 @@ class Anatomy:
             if key not in internals.MODULE_KEYS
         ]
         self.generators = [value for *_, value in custom if isinstance(value, GENERATORS)]
-        self.containers = [(i, key) for i, key, value in custom if type(value) in (list, dict, set)]
+        self.containers = [(i, key) for i, key, value in custom if contents.is_container(value)]
+        self.outside = {
+            name: container
+            for kind in set(map(type, modules))
+            for name, container in contents.named_by_methods(kind)
+        }
         self.is_model = bool(self._weights) and not any(
             base.__module__.startswith("torchmetrics") for base in type(root).__mro__
         )
@@ -89,7 +94,8 @@ class Anatomy:
         self.groups: dict[tuple[int, ...], nn.Module] = {}
         self.moving: set[int] = set()  # large buffers that a forward changes, by position
         self.bulky: set[tuple[int, str]] = set()  # attributes that get a large tensor each call
-        self.changes_inputs = False
+        self.changes_inputs = self.changes_state = False
+        self.negligible = 0  # calls with one input of up to this many elements are not watched
 
     def is_new(self, root: nn.Module) -> bool:
         """True the first time that it is asked in training mode, and in eval mode."""

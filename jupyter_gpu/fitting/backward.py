@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import graph, internals, lazy, redo, replay, tape
+from jupyter_gpu.fitting import graph, internals, lazy, negligible, redo, replay, tape
 from jupyter_gpu.fitting.errors import is_oom, refuse
 from jupyter_gpu.fitting.fitter import Fitter
 from jupyter_gpu.fitting.journal import Journal
 from jupyter_gpu.fitting.rescue import Rescue, Written, calls_in
 from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref, Tape
+
+_GRAD_OPTIONS = ("grad_outputs", "retain_graph", "create_graph")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -23,6 +25,12 @@ def _listed(value: Any) -> list[Any]:
 
 def _source(tensor: Tensor) -> Ref | Held:
     return tape.label_of(tensor) or Held(tensor, internals.version(tensor))
+
+
+def _examine(inputs: list[Any]) -> None:
+    for tensor in inputs:
+        if isinstance(tensor, Tensor) and (label := tape.label_of(tensor)):
+            tape.examine(label)
 
 
 class Backward:
@@ -48,6 +56,10 @@ class Backward:
         sources = list(map(_source, roots))
         entries = tape.closure(sources)
         written = Written(entries)
+        if inputs is not None:
+            inputs = lazy.real(inputs)
+            _examine(_listed(inputs))
+        self._look_at_size(roots, entries)
         _, calls, error = self._try(
             entries, inputs, lambda: real(roots, seeds, retain, create, inputs=inputs)
         )
@@ -64,7 +76,7 @@ class Backward:
                     with _wanting(left):
                         real(new, seeds, False, create, inputs=left)
 
-            self._rescue.redo(entries, roots, sources, finish, error)
+            self._rescue.from_tape(entries, roots, sources, finish, error)
         self._journal.steps += 1
         self._finished(entries, calls, create if retain is None else retain)
 
@@ -72,9 +84,9 @@ class Backward:
         self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **options: Any
     ) -> Any:
         self._fitter.settle()
-        options |= dict(zip(("grad_outputs", "retain_graph", "create_graph"), args, strict=False))
-        if len(args) > 3 or isinstance(inputs, dict):
-            return real(outputs, inputs, *args, **options_without(options, args))
+        if len(args) > len(_GRAD_OPTIONS) or isinstance(inputs, dict):
+            return real(outputs, inputs, *args, **options)
+        options |= dict(zip(_GRAD_OPTIONS, args, strict=False))
         roots, wrt, options = lazy.real((_listed(outputs), _listed(inputs), options))
         if not self._tape.calls or not all(isinstance(tensor, Tensor) for tensor in roots + wrt):
             return real(roots, wrt, **options)
@@ -83,25 +95,32 @@ class Backward:
         entry = Operation(function, (roots, wrt), options) if create else None
         sources = list(map(_source, roots + wrt))
         entries = tape.closure(sources)
+        _examine(wrt)
         since = internals.next_sequence_number()
-        result, calls, error = self._try(entries, wrt, lambda: real(roots, wrt, **options))
+        result, _, error = self._try(entries, wrt, lambda: real(roots, wrt, **options))
         if error is not False:
-            result = self._rescue.redo(
+            result = self._rescue.from_tape(
                 entries,
                 roots,
                 sources,
                 lambda new, _: function(new[: len(roots)], new[len(roots) :], **options),
                 error,
             )
-        if entry:
-            entry.is_scalar = False
-            if tape.attach(entry, entry.results(result, ()), since):
-                self._tape.add(entry)
+        if entry and tape.attach(entry, entry.results(result, ()), since):
+            self._tape.add(entry)
         # Only the nodes between the outputs and the inputs have run.
         reached = {e.order for e in tape.closure(sources[len(roots) :])}
         entries = [e for e in entries if e.order not in reached]
         self._finished(entries, calls_in(entries), create if retain is None else retain)
         return result
+
+    def _look_at_size(self, roots: list[Tensor], entries: list[Entry]) -> None:
+        calls = calls_in(entries)
+        if len(calls) == 1 and not self._fitter.has_budget:
+            calls[0].site.backwards += 1
+            due = calls[0].site.backwards == negligible.AFTER_CALLS
+            if due and negligible.is_negligible(roots, calls[0]):
+                calls[0].call.anatomy.negligible = calls[0].work
 
     def _try(
         self, entries: list[Entry], inputs: Any, run: Callable[[], Any]
@@ -143,16 +162,11 @@ class Backward:
             if site.defer is False and call.plan.cuts and not kept:
                 site.defer = redo.ends_in_known_loss(entries) and not call.plan.layout.terms  # type: ignore[union-attr]
                 site.early = site.early if site.early is None else site.early or site.defer
-        if not kept:
-            self._rescue.cause = None if not self._tape.calls[1:] else self._rescue.cause
-            for entry in entries:
-                if not entry.released:
-                    entry.release()
-
-
-def options_without(options: dict[str, Any], args: Sequence[Any]) -> dict[str, Any]:
-    named = ("grad_outputs", "retain_graph", "create_graph")[: len(args)]
-    return {key: value for key, value in options.items() if key not in named}
+        for entry in entries:
+            for _, hooks in entry.hooks:
+                tape.rearm(hooks)
+            if not (kept or entry.released):
+                entry.release()
 
 
 def _gradients(real: Callable[..., Any], roots: Any, wrt: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`--max-memory`: CUDA's allocator enforces it, and on other devices the saved bytes are counted."""
+"""`--max-memory`: CUDA's allocator enforces it; on other devices the saved bytes are counted."""
 
 from __future__ import annotations
 

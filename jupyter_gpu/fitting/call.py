@@ -44,6 +44,7 @@ class Call:
             self.shape, self.leaves = self.tree.shape, self.tree.leaves
             self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.count, self.serial = len(self.leaves), next(_serials)
+        self.fused = False  # whether a loss was computed along with it
         self.trained = False  # whether its forward has run a backward
         self.settings = Settings.now()
         self.weights = anatomy.weights()
@@ -72,6 +73,7 @@ class Call:
         if changes or self._learning:
             self.snapshot.learn(changes, self._learning)
         self.anatomy.changes_inputs |= bool(inputs)
+        self.anatomy.changes_state |= bool(changes)
         return changes, inputs
 
     def copy_inputs(self) -> None:
@@ -109,8 +111,7 @@ class Call:
             )
             for leaf in self.inputs()
         ]
-        trained = tuple(weight.requires_grad for weight in self.weights)
-        return tree.outline(self.shape), *leaves, self.snapshot.flags, trained, self.settings
+        return tree.outline(self.shape), *leaves, self.snapshot.switches(), self.settings
 
     def original(self) -> Any:
         self.attempted = True

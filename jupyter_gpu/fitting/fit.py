@@ -47,7 +47,7 @@ class Engine:
         on_oom: Callable[[], object] | None = None,
         spill_guard: SpillGuard | None = None,
     ) -> None:
-        """`cell` identifies the code, so that another run of it starts from what this one learns."""
+        """`cell` identifies the code, so that a later run starts from what this one learns."""
         self._options, self._guard = options, spill_guard
         self._cell = None if cell is None else (cell, options)
         self._on_oom = on_oom

@@ -60,6 +60,7 @@ class Fitter:
         """`relieve` frees the activations of earlier calls that still wait for their backward."""
         self.planning, self._journal, self._budget = planning, journal, budget
         self._relieve = relieve
+        self.has_budget = budget.limit is not None
         self.waiting: Outcome | None = None
         self.managing = False  # whether the running forward is anything but the plain one
 
@@ -291,6 +292,8 @@ class Fitter:
             return result
         if recompute.is_block(module, size + 2):
             return recompute.recomputed(module, forward, args, kwargs)
-        with Replaced([(vars(module), "forward", forward)]) if not role else ExitStack():
-            with recompute.blocks(module) if role else self._parts(module, parent):
-                return (module if role else module.forward)(*args, **kwargs)
+        if role:
+            with recompute.blocks(module):
+                return forward(*args, **kwargs)
+        with recompute.unwrapped(module, forward), self._parts(module, parent):
+            return module.forward(*args, **kwargs)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import sys
-import sysconfig
 import types
 from collections.abc import Callable
 from threading import get_ident
@@ -15,12 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import engagement, internals
+from jupyter_gpu.fitting import contents, engagement, internals
 from jupyter_gpu.fitting.session import Session
 
 # Methods through which people enter their own models. Others may log or step, and are not rerun.
 _ENTRIES = re.compile(r"(forward|encode|decode|embed)(_\w+)?|(extract_|get_)?features")
-_INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib") + os.sep)
 _MISSING = object()
 _is_compiling = torch.compiler.is_compiling
 
@@ -73,16 +70,17 @@ def _install() -> None:
     _patch_backward()
     _patch_apply()
 
-    def on_subclass(kind: type, **kwargs: Any) -> None:
-        super(nn.Module, kind).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+    def on_subclass(kind: Any, /, **kwargs: Any) -> None:
+        super(nn.Module, kind).__init_subclass__(**kwargs)
         if _sessions:
             _patch_methods(kind)
 
     _patch(nn.Module, "__init_subclass__", classmethod(on_subclass))
-    waiting: list[type] = [nn.Module]
-    seen = set()
+    waiting: list[Any] = [nn.Module]
+    seen: set[type] = set()
     while waiting:
-        for kind in type.__subclasses__(waiting.pop()):
+        subclasses: list[type] = type.__subclasses__(waiting.pop())
+        for kind in subclasses:
             if kind not in seen:
                 seen.add(kind)
                 waiting.append(kind)
@@ -91,8 +89,7 @@ def _install() -> None:
 
 def _patch_methods(kind: type) -> None:
     """Libraries' models are made of large submodules, so only the user's classes need this."""
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    if kind.__module__.startswith("torch.") or any(part in path for part in _INSTALLED):
+    if not contents.is_users(kind):
         return
     for name, method in list(vars(kind).items()):
         if isinstance(method, types.FunctionType) and _ENTRIES.fullmatch(name):
@@ -118,7 +115,8 @@ def _listening() -> bool:
 
 
 def _patch_backward() -> None:
-    real_method, real, real_grad = Tensor.backward, torch.autograd.backward, torch.autograd.grad
+    real_method: Any = Tensor.backward
+    real, real_grad = torch.autograd.backward, torch.autograd.grad
 
     @functools.wraps(real)
     def backward(

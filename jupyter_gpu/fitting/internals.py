@@ -25,6 +25,7 @@ buffers_of = attrgetter("_buffers")
 hooks_of = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
+SET_GRAD_MODE = _C._set_grad_enabled
 MODULE_KEYS = frozenset(vars(nn.Module()))
 
 
@@ -83,6 +84,15 @@ def next_sequence_number() -> int:
 
 def sequence_number(node: Node) -> int:
     return int(node._sequence_nr())
+
+
+def is_python_function(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def outputs_of(node: Node) -> list[tuple[Sequence[int], torch.dtype]]:
+    """The shape and dtype of each tensor that the node's forward made."""
+    return [(made.shape, made.dtype) for made in node._input_metadata if not made.is_nested_tensor]
 
 
 def backward_keeps_graph() -> bool:
@@ -217,7 +227,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
     leaf = torch.ones(2, device="cpu", requires_grad=True)
 
     def numbers() -> bool:
-        return next_sequence_number() == sequence_number(leaf.exp().grad_fn)
+        number, node = next_sequence_number(), leaf.exp().grad_fn
+        return number == sequence_number(node) and len(outputs_of(node)) == 1
 
     def versions() -> bool:
         tensor = leaf.detach().clone()
@@ -233,7 +244,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
         before = has_hooks(node)
         with node.register_hook(lambda *_: None), leaf.register_hook(torch.zeros_like):
             captured = torch.autograd.grad(leaf.sum(), leaf)[0]
-            return not before and has_hooks(node) and bool(gradient_hooks(leaf)) > captured.any()
+            muted = bool(gradient_hooks(leaf)) and not bool(captured.any())
+            return not before and has_hooks(node) and muted
 
     def modes() -> bool:
         mode, count = TorchFunctionMode(), _mode_count()

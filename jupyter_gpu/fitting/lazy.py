@@ -65,7 +65,7 @@ class Value:
         lazy.value, self._placeholder = self, weakref.ref(lazy)
         if like.requires_grad:
             with internals.as_plain_tensors():
-                lazy.register_hook(_strayed)
+                lazy.register_hook(_strayed)  # type: ignore[no-untyped-call]
         return lazy
 
     def roots(self) -> list[Output]:

@@ -25,18 +25,20 @@ STOCK: dict[Any, inspect.Signature] = {f: inspect.signature(f) for f in BY_CLASS
 
 class Term(NamedTuple):
     total: Tensor
-    count: Tensor  # what a mean divides by
+    divisor: Tensor  # of a mean: rows, unmasked tokens or class weights
     mean: bool
     dtype: torch.dtype
 
     def value(self) -> Tensor:
-        return (self.total / self.count if self.mean else self.total.clone()).to(self.dtype)
+        return (self.total / self.divisor if self.mean else self.total.clone()).to(self.dtype)
 
 
 def added(terms: list[Term]) -> Term:
     """The term of a batch from those of its cuts."""
     total = torch.stack([term.total for term in terms]).sum()
-    return terms[0]._replace(total=total, count=torch.stack([term.count for term in terms]).sum())
+    return terms[0]._replace(
+        total=total, divisor=torch.stack([term.divisor for term in terms]).sum()
+    )
 
 
 def options_of(loss: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:

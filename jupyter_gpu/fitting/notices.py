@@ -18,7 +18,7 @@ _COSTS = {
     "split": "",
     "parts": "its parts are split or recomputed instead, at about a third more time",
     "recompute": "its blocks are recomputed in the backward, at about a third more time",
-    "offload": "activations are kept in host memory, at the cost of copying them both ways each step",
+    "offload": "activations wait in host memory, at the cost of a copy each way in every step",
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -44,9 +45,9 @@ class _WithLoss(replay.Extension):
     def _with_loss(self, outputs: list[Tensor], cut: Cut) -> list[Tensor]:
         with self._settings.applied():
             term = self._loss.piece(outputs.__getitem__, cut)
-        self.term = term._replace(total=None, count=None)
+        self.term = term._replace(total=None, divisor=None)
         self.rules = [*([] if self._alone else self.base.rules), "total", "total"]
-        return [*([] if self._alone else outputs), term.total, term.count]
+        return [*([] if self._alone else outputs), term.total, term.divisor]
 
     def differentiated(self, seeds: dict[int, Tensor]) -> None:
         if not self.base.note_seeds(seeds, len(self.rules) - 2):
@@ -56,7 +57,9 @@ class _WithLoss(replay.Extension):
         assert self.term
         total = len(self.rules) - 2
         with self._settings._replace(autocast=()).applied():
-            return self.term._replace(total=values.pop(total), count=values.pop(total + 1)).value()
+            return self.term._replace(
+                total=values.pop(total), divisor=values.pop(total + 1)
+            ).value()
 
 
 class Outcome:
@@ -83,8 +86,6 @@ class Outcome:
         self._look_ahead()
         if len(self._likes) < self._job.output_count:  # some have no rows, so no placeholder
             self._run(self._job, None)
-        else:
-            self._job.call.snapshot.restore()
         return self._result()
 
     def _look_ahead(self) -> None:
@@ -147,13 +148,12 @@ class Outcome:
         return value
 
     def fuse(self, loss: Step, settings: Settings) -> Tensor | None:
+        self._job.call.fused = True
         if self._done is None:
             return self.settle((loss, settings))
         if not settings.grad or not self._done.trained:
             with settings.applied():
-                terms = [
-                    loss.piece(lambda i, cut=cut: self.stored(i, cut), cut) for cut in self.cuts
-                ]  # type: ignore[misc]
+                terms = [loss.piece(partial(self.stored, cut=cut), cut) for cut in self.cuts]
             return added(terms).value()
         fused = _WithLoss(self._job, loss, settings, alone=True)
         with engagement.engaged(), fused.aside():
@@ -169,7 +169,8 @@ class Outcome:
         assert isinstance(axis, int)
         output = self._outputs[index]()
         whole = self._spilled[index] if index in self._spilled or not output else output.get()
-        return rows.take(whole.detach(), axis, cut).to(self._likes[index][1], copy=True)
+        part: Tensor = rows.take(whole.detach(), axis, cut)
+        return part.to(self._likes[index][1], copy=True)
 
     def fetch(self, index: int) -> Tensor:
         if self.is_on_device(index):

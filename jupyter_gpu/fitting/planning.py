@@ -19,6 +19,8 @@ from jupyter_gpu.fitting.sizing import PLAIN, Finding, Plan, Site, Thrift
 
 NO_ROWS = "its batch has a single sample"
 KEEP_BATCHNORM = "--exact keeps BatchNorm on the whole batch"
+EXAMINED = "the gradient at one of its outputs is looked at"
+_MOST_FINDINGS = 64
 _BY_PARTS: tuple[Thrift, ...] = ("parts", "offload", "parts+offload")
 _BY_BLOCKS: tuple[Thrift, ...] = ("recompute", "offload", "parts+offload")
 _SAFELY_SMALLER = 0.6  # of the work that did not fit, where there is no estimate
@@ -89,13 +91,17 @@ class Planning:
             shared = parent.parts_room or (parent.room and int(0.7 * parent.room))
             site.room = shared or site.room
             parent.workspace = site.workspace = max(site.workspace, parent.workspace)
+        if site.examined:
+            return Finding(reason=EXAMINED)
+        if len(site.findings) > _MOST_FINDINGS:
+            site.findings.clear()
         finding = site.findings.setdefault(call.signature(), Finding())
         if finding.reason or finding.call == call.serial:
             return finding
         finding.uses, finding.call = finding.uses + 1, call.serial
         known = finding.layout
         wider = known and call.work() > 1.5 * known.cost.width * known.guess.rows(call.inputs())
-        if finding.uses >= finding.due or wider:
+        if finding.uses >= finding.due or wider or (known and known.counts):
             finding.due = 2 * finding.uses
             try:
                 finding.layout = self._probe(call, site, known)
@@ -130,7 +136,9 @@ class Planning:
         if layout is None:
             if not lean and work < site.too_big * _SAFELY_SMALLER and not self._asked(call, site):
                 return PLAIN
-            ladder = _BY_BLOCKS if finding.reason in (NO_ROWS, KEEP_BATCHNORM) else _BY_PARTS
+            ladder = (
+                _BY_BLOCKS if finding.reason in (NO_ROWS, KEEP_BATCHNORM, EXAMINED) else _BY_PARTS
+            )
             ladder = ladder if trained else _BY_PARTS[:1]
             level = min(site.level, len(ladder) - 1)
             return Plan(

@@ -57,6 +57,7 @@ class Layout:
     batchnorm: bool
     random: bool
     float16: bool
+    counts: bool  # whether the forward keeps a count, on which anything may depend
     linear: bool  # whether the backward may start from any multiple of the true gradient
 
 
@@ -139,6 +140,7 @@ def _probe(
         whole.batchnorm,
         whole.random,
         whole.trace.float16,
+        whole.counts,
         linear,
     )
 
@@ -162,7 +164,7 @@ def _rules(whole: Trial, halves: list[Trial]) -> tuple[Rule | Formula, ...]:
             raise _Disagreement("it returns something besides tensors that depends on the batch")
         for place in half.state.keys() | whole.state.keys():
             if not _alike(half.state.get(place), whole.state.get(place)):
-                raise CannotSplit(f"its forward sets self.{place[1]} from the batch")
+                raise CannotSplit(f"its forward sets {place[1]!r} from the batch")
     rules: list[Rule | Formula] = []
     for index, value in enumerate(whole.outputs):
         parts = [half.outputs[index] for half in halves]
@@ -198,16 +200,18 @@ def _alike(a: Any, b: Any) -> bool:
 def _check_structure(whole: Trial, half: Trial, rules: tuple[Rule | Formula, ...]) -> None:
     """Catches a path across the rows that has no effect yet, such as one behind a closed gate."""
     across = whole.trace.limits
+    read = whole.trace.read
     for name in {event.name for event in whole.trace.events}:
         full = [(bit, e) for bit, e in enumerate(whole.trace.events) if e.name == name]
         halved = [event for event in half.trace.events if event.name == name]
         if len(full) == len(halved):
             for (bit, event), other in zip(full, halved, strict=True):
-                if any(a == 2 * b for a, b in zip(event.sizes, other.sizes, strict=False)):
+                doubled = any(a == 2 * b for a, b in zip(event.sizes, other.sizes, strict=False))
+                if doubled and event.bounds == other.bounds:
                     across |= 1 << bit
     pairs = zip(whole.origins, rules, strict=True)
     origins = [origin for origin, rule in pairs if isinstance(rule, int)] + whole.loss_origins
-    if any(origin.events & across for origin in origins):
+    if read & across or any(origin.events & across for origin in origins):
         raise _Disagreement(MIXES)
 
 
@@ -221,20 +225,25 @@ def _check_many_rows(
     count: int,
 ) -> None:
     """The last rows must come out the same behind many others: a capacity may only bind there."""
-    count = min(count, guess.rows(call.inputs()))
-    if count <= 2 * alone.rows or not any(isinstance(rule, int) for rule in rules):
+    total = guess.rows(call.inputs())
+    before = (max(min(count, total), 5) - alone.rows - 1) | 1  # odd, for models that pair rows up
+    count = before + alone.rows
+    if count > total:
         return
     try:
-        crowded = trial.run(call, guess, [*range(count - alone.rows), *indices])
+        crowded = trial.run(call, guess, [*range(before), *indices])
+        others = trial.run(call, guess, list(range(before))) if crowded.totals else None
     except RuntimeError as error:
+        if not is_oom(error):
+            raise
         clear_frames(error)
         return
     for index, rule in enumerate(rules):
         if isinstance(rule, int):
-            last = rows.take(
-                crowded.outputs[index], rule, rows.Cut(count - alone.rows, count, count)
-            )
+            last = rows.take(crowded.outputs[index], rule, rows.Cut(before, count, count))
             judge.values(last, index, alone)
+    for index, value in enumerate(others.totals if others else ()):
+        judge.total(value + alone.totals[index], index, crowded)
 
 
 class _Judge:
@@ -271,9 +280,13 @@ class _Judge:
             lambda: precision.distance(self._noisy().outputs[index], value),
         )
 
-    def total(self, got: Tensor, index: int) -> None:
+    def total(self, got: Tensor, index: int, other: Trial | None = None) -> None:
         value = self._reference.totals[index]
-        self._check(got, value, lambda: precision.distance(self._noisy().totals[index], value))
+        self._check(
+            got,
+            other.totals[index] if other else value,
+            lambda: precision.distance(self._noisy().totals[index], value),
+        )
 
     def gradients_match(self, parts: list[Trial], guess: rows.Guess) -> bool:
         expected = _gradients([self._reference], guess)

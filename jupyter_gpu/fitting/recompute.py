@@ -47,7 +47,13 @@ def works_in_place(module: nn.Module) -> bool:
 
 
 def is_plain_sequence(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+    method = vars(module).get("forward", type(module).forward)
+    return getattr(method, "__func__", method) is nn.Sequential.forward
+
+
+def unwrapped(module: nn.Module, forward: Callable[..., Any]) -> Replaced:
+    """Within it, a module that `overriding` has chosen has its own forward again."""
+    return Replaced([(vars(module), "forward", forward)])
 
 
 def grouped(sequence: nn.Module, size: float) -> list[nn.Module]:
@@ -59,7 +65,7 @@ def grouped(sequence: nn.Module, size: float) -> list[nn.Module]:
         weight = math.inf if is_hooked(step) else layers(step)
         if filled < size + 2 and weight == 1 and works_in_place(step):
             filled += weight  # it must not be the first of a group
-        elif filled + weight > size or weight == math.inf or works_in_place(runs[-1][0]):
+        elif math.inf in (filled, weight) or filled + weight > size or works_in_place(runs[-1][0]):
             runs.append([])
             filled = weight
         else:

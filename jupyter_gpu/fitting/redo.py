@@ -41,7 +41,7 @@ def obstacle(entries: list[Entry]) -> str | None:
 def ends_in_known_loss(entries: list[Entry]) -> bool:
     """Whether one call's outputs go straight to a loss that can be taken cut by cut."""
     calls = [entry for entry in entries if isinstance(entry, ModelCall)]
-    if len(calls) != 1 or any(entry.hooks for entry in entries):
+    if len(calls) != 1 or calls[0].examined:
         return False
     with_rows, ends = {calls[0].order}, 0
     for entry in entries:
@@ -61,7 +61,8 @@ class Redo:
 
     def __init__(self, fitter: Fitter, entries: list[Entry], whole: Thrift | None) -> None:
         self._fitter, self._entries = fitter, entries
-        self._hints = Hints(lean=True, defer=ends_in_known_loss(entries), whole=whole)
+        real = any(entry.examined for entry in entries if isinstance(entry, ModelCall))
+        self._hints = Hints(lean=True, defer=ends_in_known_loss(entries), real=real, whole=whole)
         self._values: dict[Ref, Any] = {}
         self._pairs: list[tuple[Tensor, Tensor]] = []  # what the user holds, and its new value
         self.ran_whole = False

@@ -135,7 +135,7 @@ class Pass:
         if not tied:
             return values
         with torch.inference_mode(False), torch.enable_grad():
-            results = _Replay.apply((self, tied), *self.sources().values())
+            results = _Replay.apply((self, tied), *self.sources().values())  # type: ignore[no-untyped-call]
         return values | dict(zip(tied, results, strict=True))
 
 
@@ -182,7 +182,7 @@ def joined_form(part: Tensor, axis: int, cut: Cut) -> tuple[list[int], list[int]
     """The whole output's shape, and the order of its axes in memory."""
     shape = list(part.shape)
     shape[axis] = shape[axis] // cut.size * cut.rows
-    order = sorted(range(part.dim()), key=lambda index: -part.stride(index))
+    order = sorted(range(part.dim()), key=lambda index: -part.stride()[index])
     return shape, sorted(order) if part.is_contiguous() or host.overlaps(part) else order
 
 

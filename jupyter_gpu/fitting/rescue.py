@@ -1,11 +1,11 @@
-"""Goes on after an OOM in the loss or the backward: frees the graph, and redoes it from the tape."""
+"""After an OOM in the loss or the backward: frees the graph, and redoes it from the tape."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -155,12 +155,14 @@ class Rescue:
                     call.site.spill = call.dropped = True
                     call.site.early = call.site.early is not None or None
                 self.cause = error
-                result: _T = self.redo(entries, [], [Ref(entry, 0)], lambda new, _: new[0], None)
+                result: Any = self.from_tape(
+                    entries, [], [Ref(entry, 0)], lambda new, _: new[0], None
+                )
                 entry.released = True  # the result has a graph of its own, not the dropped one
-                return result
+                return cast(_T, result)
         raise error
 
-    def redo(
+    def from_tape(
         self,
         entries: list[Entry],
         roots: list[Tensor],
@@ -251,7 +253,7 @@ class Rescue:
             return _UNSEEN
         for node in graph.walk(root.grad_fn for root in roots):
             if tape.labels_on(node) and internals.has_hooks(node):
-                return "a backward hook sits on the graph, which cannot be rebuilt with it. Start with --micro-batch N."
+                return "a backward hook prevents redoing the step. Start with --micro-batch N."
         return redo.obstacle(entries)
 
     def _drop(self, entries: list[Entry], roots: list[Tensor], freed: graph.Freed) -> None:

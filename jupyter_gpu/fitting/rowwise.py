@@ -53,7 +53,7 @@ class Spread(NamedTuple):
         if self.repeats == 1:
             return tensor.narrow(axis, start, length)
         part = tensor.unflatten(axis, (self.repeats, -1)).narrow(axis + 1, start, length)
-        return part.flatten(axis, axis + 1)
+        return torch.flatten(part, axis, axis + 1)
 
     def place(self, whole: Tensor, part: Tensor, cut: Cut) -> None:
         axis, repeats = self.axis, self.repeats

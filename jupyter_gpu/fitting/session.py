@@ -24,10 +24,8 @@ from jupyter_gpu.fitting.planning import Hints, Planning
 from jupyter_gpu.fitting.rescue import Rescue, in_cuts
 from jupyter_gpu.fitting.tape import ModelCall, Operation, Tape
 
-_TRIVIAL = lazy.METADATA | {
-    Tensor.grad.__get__, Tensor.grad.__set__, Tensor.__hash__,  # type: ignore[attr-defined]
-    torch._C._set_grad_enabled,
-}  # fmt: skip
+_GRAD: Any = Tensor.grad
+_TRIVIAL = lazy.METADATA | {_GRAD.__get__, _GRAD.__set__, Tensor.__hash__, internals.SET_GRAD_MODE}
 _HOOKING = (Tensor.register_hook, Tensor.retain_grad)
 _LARGE_OUTPUT = 1 << 18  # bytes; below that, a loss without a gradient is not worth watching
 _PATIENCE = 4  # backwards that a call may wait through while operations are still recorded
@@ -94,6 +92,17 @@ class Session:
         ):  # fmt: skip
             return self._look_through(module, anatomy, method, function, args, kwargs)
         watching = self._watching
+        if anatomy.negligible and not (watching or kwargs) and _within(args, anatomy.negligible):
+            try:
+                engagement.listener = 0
+                return function(*args)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+                self.journal.oom(error, "forward", type(module).__name__)
+                anatomy.negligible = 0
+            finally:
+                engagement.listener = self.thread
         try:
             self._pause()
             if self.fitter.waiting:
@@ -265,6 +274,10 @@ class Session:
         """After a refusal: the user's variables still hold the failed step's graph."""
         roots = [tensor.grad_fn for tensor in self.tape.tensors()]
         graph.drop(roots, 0, (), graph.Freed())
+
+
+def _within(args: Sequence[Any], elements: int) -> bool:
+    return len(args) == 1 and type(args[0]) is Tensor and args[0].numel() <= elements
 
 
 def _needs_gradient(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

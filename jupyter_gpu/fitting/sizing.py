@@ -73,6 +73,8 @@ class Site:
     seed: Tensor | None = None  # the gradient that the loss's total got in the last backward
     may_spill: bool = True
     is_part: bool = False
+    backwards: int = 0
+    examined: bool = False  # cuts would hide from the user how one output leads to another
     gave_up: bool = False
     retries: int = 0  # of a loss's backward, in this step
     findings: dict[Hashable, Finding] = field(default_factory=dict)

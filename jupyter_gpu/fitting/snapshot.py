@@ -5,20 +5,22 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from operator import is_, methodcaller
+from operator import attrgetter, is_, methodcaller
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import host, internals
+from jupyter_gpu.fitting import contents, host, internals
 from jupyter_gpu.fitting.anatomy import Anatomy, values_of
+from jupyter_gpu.fitting.contents import Contents, unchanged
 from jupyter_gpu.fitting.errors import refuse
 
 _SMALL_BUFFER = 1 << 14  # elements; larger ones are copied only if they were seen to change
 _LARGEST_TRIAL_COPY = 1 << 26  # bytes
 _BULKY = 1 << 14  # bytes
-_SMALL_CONTAINER = 256
+OUTSIDE = -1  # in place of a module's position, for a global container
+_requires_grad = attrgetter("requires_grad")
 _training = methodcaller("get", "training")
 
 
@@ -43,16 +45,26 @@ class _Released:
 
 
 class Snapshot:
-    """Training flags, buffers, and the attributes of modules that are not torch.nn's own."""
+    """Training flags, frozen weights, buffers, and the attributes of custom modules."""
 
-    __slots__ = ("_anatomy", "_attributes", "_buffers", "_containers", "_copies", "_flags", "_root")
+    __slots__ = (
+        "_anatomy",
+        "_attributes",
+        "_buffers",
+        "_containers",
+        "_copies",
+        "_flags",
+        "_root",
+        "_trained",
+    )
 
     def __init__(self, root: nn.Module, anatomy: Anatomy, thorough: bool = False) -> None:
         """With `thorough`, large buffers are copied too, to learn whether they change."""
         self._root, self._anatomy = root, anatomy
         self._flags = [vars(root).get("training"), *map(_training, anatomy.inner_attributes)]
         self._attributes: list[dict[str, Any]] = []
-        self._containers: list[tuple[Any, Any]] = []
+        self._containers: dict[tuple[int, str], Contents] = {}
+        self._trained = list(map(_requires_grad, anatomy.weights()))
         self._buffers: list[tuple[Any, str, Tensor | None, int]] = []
         self._copies: list[tuple[list[Tensor], Tensor]] = []
         if anatomy.is_custom:
@@ -60,17 +72,22 @@ class Snapshot:
         if anatomy.buffers:
             self._keep_buffers(thorough)
 
-    @property
-    def flags(self) -> tuple[bool | None, ...]:
-        return tuple(self._flags)
+    def switches(self) -> tuple[object, ...]:
+        """What may turn a part of the forward on or off: flags, and numbers that are zero."""
+        plain = [
+            value if type(value) in (bool, str) else value == 0
+            for value in values_of(self._attributes)
+            if type(value) in (bool, str, int, float)
+        ]
+        return *self._flags, *self._trained, *plain
 
     def _keep_attributes(self) -> None:
         self._attributes = list(map(dict.copy, self._anatomy.custom_attributes(self._root)))
         for index, key in self._anatomy.containers:
-            container = self._attributes[index].get(key)
-            if isinstance(container, list | dict | set):
-                small = len(container) <= _SMALL_CONTAINER
-                self._containers.append((container, container.copy() if small else len(container)))
+            if contents.is_container(container := self._attributes[index].get(key)):
+                self._containers[index, key] = Contents(container)
+        for name, container in self._anatomy.outside.items():
+            self._containers[OUTSIDE, name] = Contents(container)
         self._release_bulky()
 
     def _release_bulky(self) -> None:
@@ -118,16 +135,15 @@ class Snapshot:
             if flag is not None:
                 attributes["training"] = flag
         for now, then in self._pairs():
-            if not _unchanged(now, then):
+            if not unchanged(now, then):
                 for key in now.keys() - then.keys() - {"forward"}:
                     del now[key]
                 now.update({k: _alive(v) for k, v in then.items() if k != "forward"})
-        for container, then in self._containers:
-            if not isinstance(then, int):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(then)
-            elif isinstance(container, list):
-                del container[then:]
+        for container in self._containers.values():
+            container.restore()
+        for weight, trained in zip(self._anatomy.weights(), self._trained, strict=False):
+            if weight.requires_grad is not trained and weight.is_leaf:
+                weight.requires_grad_(trained)
         if buffers:
             self._restore_buffers()
 
@@ -153,17 +169,13 @@ class Snapshot:
         now, then = values_of(homes), values_of(self._attributes)
         if len(now) != len(then) or not all(map(is_, now, then)):
             for index, (new, old) in enumerate(self._pairs()):
-                if not _unchanged(new, old):
+                if not unchanged(new, old):
                     for key, value in new.items():
                         if key != "forward" and (key not in old or _alive(old[key]) is not value):
                             found[index, key] = value
-        for container, before in self._containers:
-            if len(container) != before if isinstance(before, int) else (
-                not _unchanged(container, before)
-            ):  # fmt: skip
-                for index, key in self._anatomy.containers:
-                    if homes[index].get(key) is container:
-                        found[index, key] = container.copy()
+        for place, container in self._containers.items():
+            if changed := container.changed():
+                found.setdefault(place, changed)
         return found
 
     def buffers_now(self) -> Iterator[tuple[str, Tensor]]:
@@ -177,7 +189,7 @@ class Snapshot:
         for place, value in changes.items():
             if isinstance(value, Tensor) and host.is_dense(value) and value.nbytes > _BULKY:
                 anatomy.bulky.add(place)
-            elif type(value) in (list, dict, set) and place not in anatomy.containers:
+            elif contents.is_container(value) and place not in self._containers:
                 anatomy.containers.append(place)
         if changes:
             self._release_bulky()
@@ -197,11 +209,3 @@ def _alive(value: Any) -> Any:
     if type(value) is _Released and (tensor := value.tensor()) is not None:
         return tensor
     return value
-
-
-def _unchanged(now: Any, then: Any) -> bool:
-    if isinstance(now, set):
-        return bool(now == then)
-    if isinstance(now, dict):
-        now, then = now.values(), then.values()
-    return len(now) == len(then) and all(map(is_, now, then))

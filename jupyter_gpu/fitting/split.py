@@ -26,7 +26,7 @@ class Planner(Protocol):
 
 
 class Split(replay.Job):
-    """Its outputs are the call's tensors, each stock loss's total and count, and then statistics."""
+    """Its outputs are the call's tensors, each stock loss's total and count, then statistics."""
 
     def __init__(self, call: Call, site: Site, plan: Plan, planner: Planner) -> None:
         assert plan.layout and plan.cuts
@@ -64,17 +64,17 @@ class Split(replay.Job):
             result = trial.evaluate(call, inputs, layout.guess, id if layout.terms else None)
         self.drew = self.drew or draws.moved()
         if unforeseen := call.snapshot.changes().keys() - layout.state:
-            raise CannotSplit(f"its forward sets self.{min(unforeseen)[1]}")
+            raise CannotSplit(f"its forward sets {min(unforeseen)[1]!r}")
         self._check(result)
         outputs = [result.leaves[index] for index in self._kept]
-        outputs += [part for term in result.terms for part in (term.total, term.count)]
+        outputs += [part for term in result.terms for part in (term.total, term.divisor)]
         return outputs + [buffer * (cut.size / cut.rows) for buffer in self._statistics]
 
     def _check(self, result: trial.Result) -> None:
         rules = self.layout.rules
         if self._first is None:
             leaves = [None if isinstance(x, Tensor) else x for x in result.leaves]
-            terms = [term._replace(total=None, count=None) for term in result.terms]  # type: ignore[arg-type]
+            terms = [term._replace(total=None, divisor=None) for term in result.terms]  # type: ignore[arg-type]
             self._first, self._formulas = (
                 trial.Result(result.shape, leaves, terms),
                 result.formulas(),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site
 
 _LABEL = "jupyter_gpu"
 _DRAWING = ("dropout", "gumbel", "rrelu", "attention", "bernoulli", "normal", "lstm", "gru")
-_IN_PLACE = frozenset(f"__{name}__" for name in ["setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow"])
+_IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow))__")
 _order = itertools.count()
 
 
@@ -74,6 +75,7 @@ class Operation(Entry):
         self.in_place = changes_in_place(name, kwargs)
         self.args = tree.swap(args, Tensor, self.note)
         self.kwargs = tree.swap(kwargs, Tensor, self.note) if kwargs else kwargs
+        self.is_scalar = False
         self.draws = None
         if _may_draw(name):
             devices = {t.device for t in tree.tensors_in(args) if not t.is_cpu}
@@ -97,7 +99,7 @@ class Operation(Entry):
         """The tensors that it made or changed, in an order that a redo repeats."""
         if type(result) is Tensor and not self.in_place:
             return [result]
-        found = list(tree.tensors_in(result))
+        found: list[Any] = list(tree.tensors_in(result))
         if self.in_place and args and isinstance(args[0], Tensor):
             found += [args[0], None if type(args[0]) is Lazy else internals.base_of(args[0])]
         return found
@@ -111,12 +113,14 @@ class ModelCall(Entry):
         "call",
         "dropped",
         "evicted",
+        "examined",
         "in_eval",
         "leaves",
         "plan",
         "since",
         "site",
         "step",
+        "trained_outputs",
         "until",
         "work",
     )
@@ -127,6 +131,8 @@ class ModelCall(Entry):
         self.leaves = [self.note(x) if isinstance(x, Tensor) else x for x in call.leaves]
         self.plan: Plan = PLAIN
         self.dropped, self.evicted = False, 0
+        self.examined = False
+        self.trained_outputs = 1
         self.in_eval = not call.module.training
         self.work, self.since = call.work(), call.since
 
@@ -138,7 +144,9 @@ class ModelCall(Entry):
         if type(result) is Tensor and not changes and not changed:
             return [result]
         found = tree.Tree((result, [changes[place] for place in sorted(changes)])).leaves
-        return [x for x in found if isinstance(x, Tensor)] + [call.tensors[i] for i in changed]
+        tensors = [leaf for leaf in found if isinstance(leaf, Tensor)]
+        self.trained_outputs = sum(tensor.requires_grad for tensor in tensors)
+        return tensors + [call.tensors[index] for index in changed]
 
     def keep_changed_inputs(self) -> None:
         for index in self.call.changed_inputs():
@@ -155,7 +163,7 @@ class ModelCall(Entry):
 
 
 def changes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    if name[-1:] == "_" and (name[-2:] != "__" or name in _IN_PLACE):
+    if name[-1:] == "_" and (name[-2:] != "__" or _IN_PLACE.fullmatch(name)):
         return name != "requires_grad_"
     return bool(kwargs) and (kwargs.get("inplace") is True or "out" in kwargs)
 
@@ -239,9 +247,27 @@ class WatchedHook:
         return result
 
 
+def rearm(hooks: dict[int, Any] | None) -> None:
+    for hook in (hooks or {}).values():
+        if isinstance(hook, WatchedHook):
+            hook.spent = False
+
+
+def examine(label: Ref) -> None:
+    """The user wants the gradient at this tensor, which a split call's shortcuts may bypass."""
+    for entry in closure([label]):
+        if type(entry) is ModelCall and not entry.released:
+            # One output may be computed from another, and that path lies inside the replay.
+            inner = entry is label.entry and entry.trained_outputs > 1
+            entry.site.examined |= inner
+            entry.dropped |= bool(entry.plan.cuts) and (inner or entry.call.fused)
+            entry.examined, entry.site.defer = True, None
+
+
 def watch_hook(function: Any, tensor: Tensor, result: Any) -> None:
     """Notes a call of `register_hook` or `retain_grad` with the entry that made the tensor."""
     if label := label_of(tensor):
+        examine(label)
         hooks = None
         if function is torch.Tensor.register_hook:
             hooks = result.hooks_dict_ref()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,17 +17,17 @@ from jupyter_gpu.fitting.errors import CannotSplit
 from jupyter_gpu.fitting.losses import Traced
 from jupyter_gpu.fitting.tree import tensors_in
 
-_ACROSS_AN_AXIS = frozenset(
-    ["sum", "mean", "nansum", "prod", "amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "any", "all", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "logsumexp", "median", "nanmedian", "mode", "kthvalue", "count_nonzero", "_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "topk", "roll", "flip"]
+_ACROSS_AN_AXIS = re.compile(
+    r"(nan)?(sum|mean|median)|prod|(a|arg|cum)?(min|max)|aminmax|any|all|(var|std)(_mean)?|mode"
+    r"|(linalg_vector_)?norm|log(cum)?sumexp|kthvalue|count_nonzero|_(log_|safe_)?softmax"
+    r"|cumsum|cumprod|topk|roll|flip"
 )
 _CONTRACTING = {"mm": "self", "bmm": "self", "mv": "self", "dot": "self"} | {
     "addmm": "mat1", "baddbmm": "batch1", "addmv": "mat",
 }  # fmt: skip
 _ROUNDING = frozenset([*_CONTRACTING, "convolution", "sum", "mean"])
 _COUNTING = frozenset(["nonzero", "masked_select", "_unique2", "unique_dim"])
-_ALONG_DIM = frozenset(
-    ["index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill", "index_reduce"]
-)
+_ALONG_DIM = re.compile(r"gather|scatter(_add|_reduce)?|index_(select|add|copy|fill|reduce)")
 _DRAWS = {"bernoulli": 1, "randint": 0, "random": 0, "multinomial": 0}
 
 
@@ -35,6 +36,7 @@ class Event(NamedTuple):
 
     name: str
     sizes: tuple[int, ...]
+    bounds: tuple[int, ...] = ()  # of a slice
 
 
 @dataclass
@@ -52,10 +54,12 @@ class Trace(internals.TorchDispatchMode):
     """Makes the run repeatable and harmless: draws are constants, and outside writes undone."""
 
     def __init__(self, jitter: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.jitter = jitter  # add a rounding error, to see how far it carries
         self.events: list[Event] = []
         self.limits = 0  # bits of the events that cap a list of rows at a fixed length
+        self.read = 0  # bits of the events on real numbers whose results Python has read
+        self._slices = self._real = 0
         self.drew = False
         self.eps = 0.0
         self.float16 = False
@@ -138,20 +142,28 @@ class Trace(internals.TorchDispatchMode):
         masked = name == "index" and any(
             t.dtype == torch.bool for t in tensors_in(given["indices"])
         )
+        if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+            self.read |= made.events & self._real
         made.counted |= masked or name in _COUNTING
         source = given.get(_CONTRACTING.get(name, "self"))
         if not (isinstance(source, Tensor) and host.is_dense(source) and source.dim()):
             return
+        bit = 1 << len(self.events)
+        bounds: tuple[int, ...] = ()
         if name == "slice":
-            if not (made.counted and source.shape[given["dim"]] < (given["end"] or 0) < 2**62):
+            bounds = given["start"] or 0, min(given["end"] or 2**62, 2**62), given["step"]
+            if bounds == (0, 2**62, 1):
                 return
-            self.limits |= 1 << len(self.events)
-        elif name not in _CONTRACTING and (name not in _ACROSS_AN_AXIS or "other" in given):
+            self._slices |= bit
+            if made.counted and source.shape[given["dim"]] < bounds[1] < 2**62:
+                self.limits |= bit
+        elif name not in _CONTRACTING and (not _ACROSS_AN_AXIS.fullmatch(name) or "other" in given):
             return
         axes = -1 if name in _CONTRACTING else given.get("dim", given.get("dims"))
         axes = [axes] if isinstance(axes, int) else axes or range(source.dim())
-        made.events |= 1 << len(self.events)
-        self.events.append(Event(name, tuple(source.shape[axis] for axis in axes)))
+        made.events |= bit
+        self._real |= bit * source.is_floating_point()
+        self.events.append(Event(name, tuple(source.shape[axis] for axis in axes), bounds))
 
     def _back_up(self, targets: list[Tensor]) -> None:
         for tensor in targets:
@@ -179,7 +191,7 @@ class Trace(internals.TorchDispatchMode):
         storage, origin = tensor.untyped_storage(), self.origin(tensor)
         aliased = any(host.is_dense(t) and t.untyped_storage() is storage for t in operands)
         if aliased and not written and name != "lift_fresh":
-            origin.events |= made.events & self.limits
+            origin.events |= made.events & self._slices
             return
         # These take only the dtype and device, or the shape, of their operand.
         if not (name.startswith("new_") or name.endswith("_like")):
@@ -208,7 +220,7 @@ class Trace(internals.TorchDispatchMode):
 def _check_indices(name: str, given: dict[str, Any]) -> None:
     """On a GPU, an index out of range ends the CUDA context, and a wrong guess can cause one."""
     pairs: list[tuple[Tensor, int]] = []
-    if name in _ALONG_DIM and given["self"].dim():
+    if _ALONG_DIM.fullmatch(name) and given["self"].dim():
         pairs = [(given["index"], given["self"].shape[given["dim"]])]
     elif name == "embedding":
         pairs = [(given["indices"], len(given["weight"]))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -57,13 +57,14 @@ class Tree:
         if value is None or kind in _PLAIN or depth > _DEEPEST:
             return Constant(value)
         in_cache = in_cache or "Cache" in kind.__name__
-        keys, items = None, ()
+        keys: Any = None
+        items: Any = ()
         if isinstance(value, dict):
-            keys, items = tuple(dict.keys(value)), dict.values(value)  # type: ignore[assignment]
+            keys, items = tuple(dict.keys(value)), dict.values(value)
             if isinstance(value, OrderedDict):
-                keys, items = tuple(OrderedDict.keys(value)), OrderedDict.values(value)  # type: ignore[assignment]
+                keys, items = tuple(OrderedDict.keys(value)), OrderedDict.values(value)
         elif isinstance(value, list | tuple):
-            items = value  # type: ignore[assignment]
+            items = value
         elif not (_is_record(value) and (in_cache or _holds_tensors(value, depth))):
             return Constant(value)
         fields = {} if kind in (tuple, list, dict) else _fields(value)
@@ -124,9 +125,9 @@ def _holds_tensors(value: Any, depth: int) -> bool:
         if isinstance(value, Tensor):
             return True
         if isinstance(value, dict):
-            inner = value.values()
+            inner: Any = value.values()
         elif isinstance(value, list | tuple):
-            inner = value  # type: ignore[assignment]
+            inner = value
         else:
             inner = _fields(value).values() if _is_record(value) else {}.values()
         if depth < _DEEPEST and len(inner) < _MOST_FOREIGN_FIELDS:
@@ -187,7 +188,7 @@ def same(a: Any, b: Any) -> bool:
         return False
 
 
-def outline(shape: Shape) -> Hashable:
+def outline(shape: Shape) -> Any:
     """The shape without the numbers in it, which may well change from step to step."""
     if isinstance(shape, int):
         return shape

@@ -82,6 +82,7 @@ class Trial:
     saved: int = 0  # bytes kept for the backward that grow with the rows
     batchnorm: bool = False
     random: bool = False
+    counts: bool = False
 
 
 def run(
@@ -190,10 +191,11 @@ def _check_writes(trial: Trial, call: Call, inputs: list[Any]) -> None:
 def _record_state(trial: Trial, call: Call) -> None:
     for place, value in call.snapshot.changes().items():
         trial.places.append(place)
+        trial.counts |= type(value) is int
         parts = tree.Tree(value)
         tensors = [leaf for leaf in parts.leaves if isinstance(leaf, Tensor)]
         if any(trial.trace.origin(t).rows or t.grad_fn for t in tensors):
-            raise CannotSplit(f"its forward leaves a tensor in self.{place[1]}")
+            raise CannotSplit(f"its forward leaves a tensor in {place[1]!r}")
         if not tensors:  # a cache of masks or positions may well have the batch's size
             trial.state[place] = parts.shape, [_keep(leaf) for leaf in parts.leaves]
     statistics = call.running_statistics()
@@ -203,7 +205,7 @@ def _record_state(trial: Trial, call: Call) -> None:
         if trial.trace.origin(buffer).rows:
             raise CannotSplit(f"its forward updates the buffer {name!r} from the batch")
         if call.snapshot.covers(buffer) or trial.trace.origin(buffer).fresh:
-            trial.state[-index - 1, name] = 0, [_keep(buffer)]
+            trial.state[-index - 2, name] = 0, [_keep(buffer)]
 
 
 def _keep(leaf: Any) -> Any:
@@ -221,7 +223,7 @@ def _record_result(trial: Trial, result: Result) -> None:
     trial.origins = [
         trial.trace.origin(leaf) if isinstance(leaf, Tensor) else Origin() for leaf in result.leaves
     ]
-    trial.totals = [_keep(part) for term in result.terms for part in (term.total, term.count)]
+    trial.totals = [_keep(part) for term in result.terms for part in (term.total, term.divisor)]
 
 
 def _pattern(size: int, like: Tensor) -> Tensor:

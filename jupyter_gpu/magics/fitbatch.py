@@ -47,7 +47,12 @@ def _parser(extension: Extension) -> Parser:
     add("--micro-batch", type=count, metavar="N", help="start split, at this size")
     add("--max-memory", type=checked(parse_amount), metavar="AMOUNT", help="a budget: 6GB or 80%%")
     add("--exact", action="store_true", help="keep BatchNorm on the whole batch")
-    add("--batch-size", type=count, metavar="N", help="define micro_batch_size and accumulation_steps")
+    add(
+        "--batch-size",
+        type=count,
+        metavar="N",
+        help="define micro_batch_size and accumulation_steps",
+    )
     return parser
 
 
