@@ -54,6 +54,12 @@ def settled(device: str) -> int:
     return allocator(device).live()
 
 
+def freeze_heap() -> None:
+    """Keeps what was imported out of later collections, which would dwarf a short job's time."""
+    gc.collect()
+    gc.freeze()
+
+
 @contextmanager
 def capped(device: str, capacity: int | None) -> Iterator[None]:
     allocator(device).cap(capacity)

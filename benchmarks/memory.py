@@ -9,12 +9,20 @@ from io import StringIO
 import torch
 
 from benchmarks import tables
-from benchmarks.devices import allocator, capped, settled
+from benchmarks.devices import allocator, capped, freeze_heap, settled
 from benchmarks.speed import PARTS
 from benchmarks.training import LOSSES, Settings, Training
 from jupyter_gpu import fitbatch
 
 SHARES = (0.5, 0.2)  # of what a plain step needs beyond weights, gradients and optimizer state
+
+
+def _imported(settings: Settings) -> tuple[str, ...]:
+    """The models' names, once everything that they need is loaded."""
+    for model in settings.models:
+        Training(settings, model)
+    freeze_heap()
+    return settings.models
 
 
 def _output_bytes(training: Training, device: str) -> int:
@@ -42,7 +50,7 @@ def peaks(settings: Settings) -> None:
         *("Model", "Loss", "By hand", "fitbatch", "Joined outputs", "Ratio", "Without them"),
         "Target",
     )
-    for model in settings.models:
+    for model in _imported(settings):
         for loss in LOSSES:
             others = settled(device)
             training = Training(settings, model, loss)
@@ -87,7 +95,7 @@ def sizes(settings: Settings) -> None:
         "Micro-batches under a cap, against the fewest that fit by hand",
         *("Model", "Loss", "Room", "Fewest", "fitbatch", "OOMs", "Target"),
     )
-    for model in settings.models:
+    for model in _imported(settings):
         for loss in LOSSES:
             settled(device)
             training = Training(settings, model, loss)

@@ -30,7 +30,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import tables
-from benchmarks.devices import allocator, capped, clock, settled
+from benchmarks.devices import allocator, capped, clock, freeze_heap, settled
 from benchmarks.training import Settings
 from jupyter_gpu import fitbatch
 
@@ -237,6 +237,9 @@ def compare(settings: Settings) -> None:
     logging.disable(logging.WARNING)
     device = settings.device
     allocator(device)
+    for tool in TOOLS.values():  # what a tool imports on first use is not part of its time
+        _run(tool, Job(settings, long_batch=False), None)
+    freeze_heap()
     job = Job(settings, long_batch=False)
     before = settled(device)
     job.train(job.batch)
