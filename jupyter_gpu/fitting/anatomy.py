@@ -47,7 +47,7 @@ class Anatomy:
         self.descendants = modules[1:]
         self._children = [d for d in map(internals.children_of, modules) if len(d)]
         self._known_children = values_of(self._children)
-        self._weights = [d for d in map(internals.parameters_of, modules) if len(d)]
+        self.weight_homes = [d for d in map(internals.parameters_of, modules) if len(d)]
         self._own_hooks = (*internals.hooks_of(root), *internals.global_hooks())
         self._inner_hooks = [d for m in self.descendants for d in internals.hooks_of(m)]
         if self.descendants:
@@ -78,7 +78,7 @@ class Anatomy:
             for kind in set(map(type, modules))
             for name, container in contents.named_by_methods(kind)
         }
-        self.is_model = bool(self._weights) and not any(
+        self.is_model = bool(self.weight_homes) and not any(
             base.__module__.startswith("torchmetrics") for base in type(root).__mro__
         )
         self.sharded = next((_SHARDED[kind] for kind in kinds if kind in _SHARDED), None)
@@ -113,7 +113,7 @@ class Anatomy:
         return [vars(root), *self.inner_custom] if self.root_is_custom else self.inner_custom
 
     def weights(self) -> list[Tensor]:
-        return [weight for weight in values_of(self._weights) if weight is not None]
+        return [weight for weight in values_of(self.weight_homes) if weight is not None]
 
     def has_own_hooks(self) -> bool:
         return any(self._own_hooks) and any(map(_is_users, values_of(self._own_hooks)))
@@ -121,11 +121,16 @@ class Anatomy:
     def has_inner_hooks(self) -> bool:
         return any(self._inner_hooks) and any(map(_is_users, values_of(self._inner_hooks)))
 
+    def has_collectors(self) -> bool:
+        """Whether hooks inside it add to a list that an enclosing Hugging Face model returns."""
+        homes = (getattr(hook, "__module__", None) or "" for hook in values_of(self._inner_hooks))
+        return any(home.startswith("transformers.") for home in homes)
+
     def computed_weights(self, root: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
         """Tensors on the modules that have a graph, as under DataParallel or functional_call."""
         return [
             (home, key, value)
-            for home in (vars(root), *self.inner_attributes, *self._weights)
+            for home in (vars(root), *self.inner_attributes, *self.weight_homes)
             if isinstance(home, dict)
             for key, value in home.items()
             if isinstance(value, Tensor) and value.grad_fn is not None

@@ -11,6 +11,7 @@ from torch import Tensor
 from jupyter_gpu.fitting import errors, graph, tree
 
 _GROWTH_STEP = 1.25
+_UNFRAGMENTED = 0.93  # the share of free memory that CUDA's allocator is trusted to hand out
 
 
 class Shortage(NamedTuple):
@@ -35,7 +36,7 @@ def queried_room(devices: set[torch.device]) -> int | None:
         free, total = torch.cuda.mem_get_info(card)
         limit = min(free + torch.cuda.memory_reserved(card), int(cuda_fraction(card) * total))
         room += max(0, limit - torch.cuda.memory_allocated(card))
-    return room
+    return int(room * _UNFRAGMENTED)
 
 
 def release(error: BaseException, since: int | None, freed: graph.Freed) -> None:
@@ -78,7 +79,7 @@ def larger_room(devices: set[torch.device], room: int, enough: int) -> int:
         wanted = int(room * _GROWTH_STEP) + 1024
         try:
             torch.empty(wanted, dtype=torch.uint8, device=device)
-        except RuntimeError:
-            break
+        except RuntimeError as error:
+            return max(room, min(errors.Figures.of(error).free or 0, wanted))
         room = wanted
     return room

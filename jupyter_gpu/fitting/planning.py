@@ -159,6 +159,10 @@ class Planning:
         ):
             return PLAIN
         plan = site.split(layout, rows, work, trained, counted)
+        if site.in_doubt and site.room and not (parent or counted) and len(plan.cuts or ()) > 3:
+            site.in_doubt = False
+            site.room = memory.larger_room(call.devices(), site.room, 4 * site.room)
+            plan = site.split(layout, rows, work, trained, counted)
         if parent:  # the next part is likely to use the same kernels
             parent.workspace = site.workspace
         return plan

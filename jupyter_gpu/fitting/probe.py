@@ -41,6 +41,7 @@ class Cost:
     saved: float
     largest: float
     outputs: float
+    main_output: float  # the largest one
     width: float  # the work per row that this was measured at
 
 
@@ -323,16 +324,17 @@ def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: in
     sizes = whole.leaf_sizes or [w.nbytes for w in call.weights if w.requires_grad] or [0]
     trained = call.settings.grad
     pairs = zip(whole.outputs, rules, strict=True)
-    outputs = sum(value.nbytes for value, rule in pairs if isinstance(rule, int))
+    outputs = [value.nbytes for value, rule in pairs if isinstance(rule, int)]
     peak = whole.trace.peak[True]
-    if trained:
-        peak += outputs if whole.leaf_sizes else whole.saved
+    if trained and not whole.leaf_sizes:  # the trial kept no activations
+        peak += whole.saved
     return Cost(
         whole.trace.peak[False] + trained * (sum(sizes) + max(sizes)),
         max(sizes),
         max(peak, 1) / work,
         whole.saved / work,
         whole.trace.largest / work,
-        outputs / work,
+        sum(outputs) / work,
+        max(outputs, default=0) / work,
         width,
     )

@@ -123,7 +123,8 @@ def _parts(
 
 def worth_splitting(module: nn.Module) -> bool:
     cheap = type(module) in _CHEAP_LAYERS or internals.keeps_running_statistics(module)
-    return anatomy_of(module).is_model and not cheap
+    anatomy = anatomy_of(module)
+    return anatomy.is_model and not cheap and not anatomy.has_collectors()
 
 
 def blocks(root: nn.Module) -> Replaced:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ class Piece(NamedTuple):
     inputs: list[Any]
     outputs: list[Tensor]
     since: int
+    nodes: int  # how many its graph has
 
 
 class Job:
@@ -35,6 +36,7 @@ class Job:
     cuts: list[Cut]
     eps: float
     name: str
+    weights: Sequence[Tensor] = ()  # every leaf that it is expected to use
 
     def run(self, inputs: list[Any], cut: Cut) -> list[Tensor]:
         raise NotImplementedError
@@ -60,7 +62,8 @@ class Job:
                 inputs.append(part.detach().requires_grad_(whole.requires_grad))
             else:
                 inputs.append(rows.take(whole, axis, cut))
-        return Piece(inputs, self.run(inputs, cut), since)
+        outputs = self.run(inputs, cut)
+        return Piece(inputs, outputs, since, internals.next_sequence_number() - since)
 
 
 class Extension(Job):
@@ -69,6 +72,7 @@ class Extension(Job):
     def __init__(self, base: Job) -> None:
         self.base, self.eps, self.name = base, base.eps, base.name
         self.inputs, self.axes = base.inputs, base.axes
+        self.weights = base.weights
 
     @property
     def cuts(self) -> list[Cut]:  # type: ignore[override]
@@ -124,6 +128,7 @@ class Pass:
     trained: set[int] = field(default_factory=set)  # outputs that need a gradient
     marks: dict[int, list[Tensor]] = field(default_factory=dict)
     early: tuple[int, Tensor, dict[int, Tensor]] | None = None  # output, seed and gradients
+    nodes: int = -1  # of a graph that was seen to reach every weight and nothing else
     fragile: bool = False  # float16 is involved, so the size of the seed matters
 
     def sources(self) -> dict[int, Tensor]:
@@ -167,6 +172,8 @@ def forward(
 
 def _survey(done: Pass, piece: Piece) -> list[Tensor]:
     done.trained.update(i for i, output in enumerate(piece.outputs) if output.requires_grad)
+    if piece.nodes == done.nodes:  # the same graph again, so the walk is saved
+        return list(done.leaves.values())
     positions = {id(leaf): index for index, leaf in enumerate(piece.inputs)}
     leaves = []
     for leaf in graph.leaves_of(piece.outputs, piece.since):
@@ -175,6 +182,10 @@ def _survey(done: Pass, piece: Piece) -> list[Tensor]:
         else:
             done.leaves[id(leaf)] = leaf
             leaves.append(leaf)
+    inputs = [i for i, x in enumerate(piece.inputs) if getattr(x, "requires_grad", False)]
+    trained = {id(weight) for weight in done.job.weights if weight.requires_grad}
+    if trained == done.leaves.keys() and done.reached.issuperset(inputs):
+        done.nodes = piece.nodes
     return leaves
 
 

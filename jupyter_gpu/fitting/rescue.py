@@ -22,8 +22,8 @@ from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref, Tap
 _T = TypeVar("_T")
 _KEEPING_THE_DRAWS: tuple[Thrift, ...] = ("recompute", "offload")
 _UNSEEN = (
-    "a part of the graph was built out of its sight (in compiled code, on another thread or "
-    "before the cell), so the step cannot be run again. Start with --micro-batch N."
+    "a part of the graph is not on its record (compiled code, a view whose base was changed in "
+    "place, or an older tensor), so the step cannot be run again. Start with --micro-batch N."
 )
 
 

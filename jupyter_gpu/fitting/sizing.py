@@ -13,7 +13,7 @@ from jupyter_gpu.fitting import rows
 from jupyter_gpu.fitting.memory import Shortage
 from jupyter_gpu.fitting.probe import Cost, Layout
 
-_HEADROOM = 0.92  # for fragmentation, and for what the estimate misses
+_HEADROOM = 0.98  # for what the estimate misses
 _FIRST_LOOK = 8  # calls until the first look for memory that has come back
 _LAST_LOOK = 512
 _WORTH_GROWING = 1.15
@@ -75,6 +75,7 @@ class Site:
     is_part: bool = False
     backwards: int = 0
     examined: bool = False  # cuts would hide from the user how one output leads to another
+    in_doubt: bool | None = None  # whether the room is a lower bound that was never checked
     gave_up: bool = False
     retries: int = 0  # of a loss's backward, in this step
     findings: dict[Hashable, Finding] = field(default_factory=dict)
@@ -99,7 +100,8 @@ class Site:
         """A micro-batch, or a plain call, of this much work ran out of memory."""
         self._failure = work, shortage, in_backward
         self._failures_in_a_row += 1
-        self.room = shortage.room
+        self.room, self.in_doubt = shortage.room, self.in_doubt is not False and not shortage.exact
+        self.ceiling = min(self.ceiling, work * 0.999)
         self._look_at = self._calls + self._look_interval
 
     def succeeded(self) -> None:
@@ -118,7 +120,7 @@ class Site:
         elif in_backward and not shortage.exact:  # the gradients in flight were not counted
             self.room = max(self.room + requested, int(self._need(cost, work * 0.55, counted)))
         if need <= self._usable(counted) + self.old_gradients or self._failures_in_a_row > 2:
-            self.ceiling = work * (0.8 if self._failures_in_a_row < 2 else 0.5)
+            self.ceiling = work * (0.85 if self._failures_in_a_row < 2 else 0.5)
 
     def _usable(self, counted: bool) -> float:
         return math.inf if self.room is None else self.room * (1.0 if counted else _HEADROOM)
@@ -147,23 +149,31 @@ class Site:
         """The fewest cuts of `count` rows that should fit."""
         cost, width = layout.cost, work / count
         self._calibrate(cost, counted)
-        spill = (
-            self.may_spill and not counted and (self.spill or self.outputs_crowd(cost, work, 0.5))
-        )
-        fused = bool(layout.terms or self.defer or spill)
-
-        def size(early: bool) -> float:
-            if counted:
-                return self._usable(counted) / max(cost.saved * width, 1)
-            joined = 0 if spill else cost.outputs * work * (2 if trained and not fused else 1)
-            room = self._usable(counted) + (0 if early else self.old_gradients)
-            loss = 2 * cost.outputs if fused and not layout.terms else 0
-            return (room - cost.fixed - joined) / ((cost.peak + self.workspace + loss) * width)
-
-        early = bool(self.early) and trained and fused and layout.linear and layout.terms < 2
-        early = early and size(True) >= min(size(False), count) / 2
-        fitting = max(1, int(min(size(early), self.ceiling / width, count)))
         least = max(self.least, 2 if layout.batchnorm else 1)
+
+        def size(early: bool, spill: bool) -> int:
+            fused = bool(layout.terms or self.defer or (spill and self.defer is not None))
+            if counted:
+                fit = self._usable(counted) / max(cost.saved * width, 1)
+            else:
+                joined = 0 if spill else cost.outputs
+                if trained and not fused:
+                    # The loss's gradient: counted where a replay could not change its cuts.
+                    joined += cost.main_output * (spill + (layout.random or layout.batchnorm))
+                room = self._usable(counted) + (0 if early else self.old_gradients)
+                loss = cost.main_output if fused and not layout.terms else 0
+                per_row = (cost.peak + self.workspace + loss) * width
+                fit = (room - cost.fixed - joined * work) / per_row
+            return max(1, int(min(fit, self.ceiling / width, count)))
+
+        spill = self.may_spill and not counted
+        if spill and not (self.spill or self.outputs_crowd(cost, work, 0.5)):
+            kept, spilled = (math.ceil(count / size(False, s)) for s in (False, True))
+            spill = kept > max(spilled + 1, 1.25 * spilled)
+        early = bool(self.early) and trained and layout.linear and layout.terms < 2
+        early = early and bool(layout.terms or self.defer or spill)
+        early = early and size(True, spill) >= size(False, spill) / 2
+        fitting = size(early, spill)
         if self.asked is not None and self.asked <= fitting:
             cuts = rows.cuts_of(count, self.asked, least)
         else:
@@ -188,7 +198,6 @@ class Site:
             work = plan.work * largest / count
             self.failed(work, shortage, in_backward)
             self.too_big = min(self.too_big, plan.work)
-            self.ceiling = min(self.ceiling, work * 0.999)
         elif plan.early:
             self.early = None
         elif not plan.last:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from operator import attrgetter, is_, methodcaller
+from operator import methodcaller
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +20,6 @@ _SMALL_BUFFER = 1 << 14  # elements; larger ones are copied only if they were se
 _LARGEST_TRIAL_COPY = 1 << 26  # bytes
 _BULKY = 1 << 14  # bytes
 OUTSIDE = -1  # in place of a module's position, for a global container
-_requires_grad = attrgetter("requires_grad")
 _training = methodcaller("get", "training")
 
 
@@ -56,6 +55,7 @@ class Snapshot:
         "_flags",
         "_root",
         "_trained",
+        "_weights",
     )
 
     def __init__(self, root: nn.Module, anatomy: Anatomy, thorough: bool = False) -> None:
@@ -64,7 +64,8 @@ class Snapshot:
         self._flags = [vars(root).get("training"), *map(_training, anatomy.inner_attributes)]
         self._attributes: list[dict[str, Any]] = []
         self._containers: dict[tuple[int, str], Contents] = {}
-        self._trained = list(map(_requires_grad, anatomy.weights()))
+        self._weights = values_of(anatomy.weight_homes)
+        self._trained = [weight is not None and weight.requires_grad for weight in self._weights]
         self._buffers: list[tuple[Any, str, Tensor | None, int]] = []
         self._copies: list[tuple[list[Tensor], Tensor]] = []
         if anatomy.is_custom:
@@ -134,18 +135,27 @@ class Snapshot:
         for attributes, flag in zip(everyone, self._flags, strict=True):
             if flag is not None:
                 attributes["training"] = flag
-        for now, then in self._pairs():
-            if not unchanged(now, then):
-                for key in now.keys() - then.keys() - {"forward"}:
-                    del now[key]
-                now.update({k: _alive(v) for k, v in then.items() if k != "forward"})
+        for now, then in self._differing().values():
+            for key in now.keys() - then.keys() - {"forward"}:
+                del now[key]
+            now.update({k: _alive(v) for k, v in then.items() if k != "forward"})
         for container in self._containers.values():
             container.restore()
-        for weight, trained in zip(self._anatomy.weights(), self._trained, strict=False):
-            if weight.requires_grad is not trained and weight.is_leaf:
-                weight.requires_grad_(trained)
+        self._restore_weights()
         if buffers:
             self._restore_buffers()
+
+    def _restore_weights(self) -> None:
+        """Which ones there are, as functional_call swaps them, and which of them are frozen."""
+        homes = self._anatomy.weight_homes
+        now = values_of(homes)
+        if len(now) == len(self._weights) and not unchanged(now, self._weights):
+            places = [(home, key) for home in homes for key in home]
+            for (home, key), weight in zip(places, self._weights, strict=True):
+                home[key] = weight
+        for weight, trained in zip(self._weights, self._trained, strict=True):
+            if weight is not None and weight.requires_grad is not trained and weight.is_leaf:
+                weight.requires_grad_(trained)
 
     def _restore_buffers(self) -> None:
         for home, key, buffer, _ in self._buffers:
@@ -157,22 +167,23 @@ class Snapshot:
                 if not host.overlaps(buffer):
                     host.overwrite(buffer, part.view(buffer.shape))
 
-    def _pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        return zip(self._anatomy.custom_attributes(self._root), self._attributes, strict=False)
+    def _differing(self) -> dict[int, tuple[dict[str, Any], dict[str, Any]]]:
+        """The attributes now and then of each custom module that has changed, by position."""
+        homes = self._anatomy.custom_attributes(self._root)
+        if unchanged(values_of(homes), values_of(self._attributes)):
+            return {}
+        pairs = enumerate(zip(homes, self._attributes, strict=False))
+        return {index: pair for index, pair in pairs if not unchanged(*pair)}
 
     def changes(self) -> dict[tuple[int, str], Any]:
         """The new value of each attribute that was set, or container that was filled, since."""
         found: dict[tuple[int, str], Any] = {}
         if not self._attributes:
             return found
-        homes = self._anatomy.custom_attributes(self._root)
-        now, then = values_of(homes), values_of(self._attributes)
-        if len(now) != len(then) or not all(map(is_, now, then)):
-            for index, (new, old) in enumerate(self._pairs()):
-                if not unchanged(new, old):
-                    for key, value in new.items():
-                        if key != "forward" and (key not in old or _alive(old[key]) is not value):
-                            found[index, key] = value
+        for index, (new, old) in self._differing().items():
+            for key, value in new.items():
+                if key != "forward" and (key not in old or _alive(old[key]) is not value):
+                    found[index, key] = value
         for place, container in self._containers.items():
             if changed := container.changed():
                 found.setdefault(place, changed)

@@ -33,7 +33,7 @@ class Split(replay.Job):
         self.call, self.site, self.plan, self.layout = call, site, plan, plan.layout
         self.name, self.eps, self.cuts = call.name, plan.layout.eps, plan.cuts
         self.inputs, self.axes = call.inputs(), list(plan.layout.guess.axes)
-        self.devices = call.devices()
+        self.weights, self.devices = call.weights, call.devices()
         self.drew = self.is_part = False
         self.setbacks = 0  # OOMs in its replay
         self.head: replay.Piece | None = None  # the first cut, if it has run ahead
