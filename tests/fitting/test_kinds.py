@@ -1,0 +1,66 @@
+"""Many kinds of training code, each run plain and under fitbatch, must see the same values.
+
+Each kind runs in one scenario. Set EVERY_SCENARIO=1 for all four, which takes a few minutes.
+"""
+
+import functools
+import gc
+import os
+
+import pytest
+import torch
+
+from tests.fitting.kinds import libraries, loops, losses, models  # noqa: F401
+from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, first_difference
+from tests.support.capped import CappedCpu
+
+RUNS = [
+    (name, scenario)
+    for name, kind in KINDS.items()
+    for scenario in (SCENARIOS if os.environ.get("EVERY_SCENARIO") else [kind.scenario])
+]
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+    torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(1)
+    yield CappedCpu()
+    gc.unfreeze()
+    torch.set_default_dtype(dtype)
+    torch.set_num_threads(threads)
+
+
+def collect():
+    gc.collect()
+    gc.freeze()  # keeps the next collection short
+
+
+@functools.lru_cache(maxsize=1)
+def plain_run(cpu, name):
+    job = Job(cpu)
+    job.run(KINDS[name].run)
+    return job
+
+
+@pytest.mark.parametrize(("name", "scenario"), RUNS)
+def test_kind(cpu, capsys, name, scenario):
+    kind = KINDS[name]
+    collect()
+    plain = plain_run(cpu, name)
+    collect()
+    job, failure = Job(cpu, scenario, plain.need), None
+    try:
+        job.run(kind.run)
+    except Exception as error:
+        failure = error
+    _, refused, reason = capsys.readouterr().err.partition("%%fitbatch cannot")
+    if difference := first_difference(job.seen, plain.seen, kind.tolerance):
+        pytest.fail(f"WRONG: {difference}", pytrace=False)
+    if failure is None:
+        assert len(job.seen) == len(plain.seen), "WRONG: values were lost or repeated"
+    elif not refused:
+        raise failure
+    elif not kind.may_refuse:
+        raise AssertionError(f"REFUSED{reason}") from failure
