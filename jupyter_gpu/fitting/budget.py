@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import psutil
@@ -57,7 +57,8 @@ class Budget:
         self.active = bool(amount or guard)
         self.limit = amount.of(psutil.virtual_memory().total) if amount else None
         self.used = 0
-        self._fractions: dict[int, float] = {}
+        self._seen: set[int] = set()
+        self._fractions: dict[int, float] = {}  # what to give each capped card back
         self._shares: weakref.WeakValueDictionary[int, _Share] = weakref.WeakValueDictionary()
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
 
@@ -71,19 +72,24 @@ class Budget:
             del self._fractions[card]
 
     def _cap(self, card: int) -> None:
-        before = self._fractions[card] = memory.cuda_fraction(card)
-        total = torch.cuda.mem_get_info(card)[1]
-        torch.cuda.empty_cache()  # the limit does not apply to what is cached already
+        self._seen.add(card)
+        free = None
+        if self._guard and not self._amount:
+            with suppress(Exception):  # a fault in the monitor must not cost the cell
+                free = self._guard(card)
+        if not self._amount and free is None:
+            return
+        before, total = memory.cuda_fraction(card), torch.cuda.mem_get_info(card)[1]
         if self._amount:
             limit = self._amount.of(total)
-        elif self._guard and (free := self._guard(card)) is not None:
-            limit = min(free + torch.cuda.memory_reserved(card), int(before * total))
+        else:
+            limit = min((free or 0) + torch.cuda.memory_reserved(card), int(before * total))
             self._say(
                 f"--max-memory is {format_bytes(limit)}, what GPU {card} has free: past that, "
                 "this driver would spill into system RAM and training would crawl."
             )
-        else:
-            return
+        torch.cuda.empty_cache()  # the limit does not apply to what is cached already
+        self._fractions[card] = before
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), card)
 
     def counts(self, devices: set[torch.device]) -> bool:
@@ -92,7 +98,7 @@ class Budget:
     def around(self, devices: set[torch.device]) -> AbstractContextManager[Any]:
         """The surroundings for a model's forward on these devices."""
         for device in devices:
-            if device.type == "cuda" and device.index not in self._fractions:
+            if device.type == "cuda" and device.index not in self._seen:
                 self._cap(device.index)
         if self.counts(devices) and torch.is_grad_enabled():
             return torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from jupyter_gpu.fitting import engagement, replay, rows
 from jupyter_gpu.fitting.ambient import Settings
+from jupyter_gpu.fitting.job import Extension, Piece
+from jupyter_gpu.fitting.joining import joined_form
 from jupyter_gpu.fitting.lazy import Output
 from jupyter_gpu.fitting.losses import Term, added
 from jupyter_gpu.fitting.rows import Cut
@@ -25,7 +27,7 @@ Persist = Callable[[Split, Callable[[Split], _T]], _T]
 _SMALL_OUTPUT = 0.02  # of all outputs' bytes; these stay on the device when the others spill
 
 
-class _WithLoss(replay.Extension):
+class _WithLoss(Extension):
     """A split call and the loss that its outputs go to. The loss's total and count come last."""
 
     base: Split
@@ -35,7 +37,7 @@ class _WithLoss(replay.Extension):
         self._loss, self._settings, self._alone = loss, settings, alone
         self.term: Term | None = None
 
-    def piece(self, cut: Cut) -> replay.Piece:
+    def piece(self, cut: Cut) -> Piece:
         piece = self.base.piece(cut)
         return piece._replace(outputs=self._with_loss(piece.outputs, cut))
 
@@ -93,7 +95,7 @@ class Outcome:
         job.head = job.piece(cut)
         for index, part in enumerate(job.head.outputs[: job.output_count]):
             if isinstance(axis := job.rules[index], int) and part.dim() > axis:
-                shape, order = replay.joined_form(part, axis, cut)
+                shape, order = joined_form(part, axis, cut)
                 like = torch.empty_permuted(shape, order, dtype=part.dtype, device="meta")
                 if part.requires_grad:
                     like = like.requires_grad_().clone()

@@ -22,8 +22,8 @@ def coarsest(tensors: Iterable[Tensor]) -> float:
 
 
 def tolerance(eps: float) -> float:
-    """For results of the same arithmetic in another order: 1e-11, 2e-4 and 6% for 64 to 16 bits."""
-    return min(4 * float(eps**0.62), 0.06) if eps > 1e-12 else 1e-10
+    """For results of the same arithmetic in another order: from 1e-10 up to 6% in bfloat16."""
+    return max(8 * eps, 2e-4) if eps > 1e-12 else 1e-10
 
 
 def wide(tensor: Tensor) -> Tensor:

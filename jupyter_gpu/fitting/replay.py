@@ -3,119 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import engagement, errors, graph, host, internals, precision, rows
-from jupyter_gpu.fitting.errors import CannotSplit, is_oom, refuse
-from jupyter_gpu.fitting.probe import Rule
+from jupyter_gpu.fitting import engagement, graph, internals, precision, rows
+from jupyter_gpu.fitting.errors import is_oom, refuse
+from jupyter_gpu.fitting.job import Extension, Gradients, Job, Piece
+from jupyter_gpu.fitting.joining import fingerprint, join
 from jupyter_gpu.fitting.rows import Cut
 
 # The ids of the only leaves that the running backward asks for, if it names any.
 wanted: set[int] | None = None
-
-
-class Piece(NamedTuple):
-    inputs: list[Any]
-    outputs: list[Tensor]
-    since: int
-    nodes: int  # how many its graph has
-
-
-class Job:
-    """A function of `inputs` that can be computed on any cut of their rows."""
-
-    inputs: list[Any]
-    axes: list[int | None]
-    rules: list[Rule]
-    cuts: list[Cut]
-    eps: float
-    name: str
-    weights: Sequence[Tensor] = ()  # every leaf that it is expected to use
-
-    def run(self, inputs: list[Any], cut: Cut) -> list[Tensor]:
-        raise NotImplementedError
-
-    def aside(self) -> AbstractContextManager[Any]:
-        """The surroundings for running it again later. Refuses if those are gone."""
-        raise NotImplementedError
-
-    def recover(self, error: BaseException) -> bool:
-        """After an OOM in a replay: arranges for another try that needs less, if it can."""
-        raise NotImplementedError
-
-    def differentiated(self, seeds: dict[int, Tensor]) -> None:
-        """Tells which outputs a backward started from."""
-
-    def piece(self, cut: Cut) -> Piece:
-        since = internals.next_sequence_number()
-        inputs = []
-        for whole, axis in zip(self.inputs, self.axes, strict=True):
-            if isinstance(whole, Tensor):
-                part = rows.take(whole.detach(), axis, cut)
-                part = part.contiguous() if axis and whole.is_contiguous() else part
-                inputs.append(part.detach().requires_grad_(whole.requires_grad))
-            else:
-                inputs.append(rows.take(whole, axis, cut))
-        outputs = self.run(inputs, cut)
-        return Piece(inputs, outputs, since, internals.next_sequence_number() - since)
-
-
-class Extension(Job):
-    """A job that runs another one and goes on from its outputs."""
-
-    def __init__(self, base: Job) -> None:
-        self.base, self.eps, self.name = base, base.eps, base.name
-        self.inputs, self.axes = base.inputs, base.axes
-        self.weights = base.weights
-
-    @property
-    def cuts(self) -> list[Cut]:  # type: ignore[override]
-        return self.base.cuts
-
-    def aside(self) -> AbstractContextManager[Any]:
-        return self.base.aside()
-
-    def recover(self, error: BaseException) -> bool:
-        return self.base.recover(error)
-
-
-class Gradients(graph.Sinks):
-    """Adds up the gradients of the cuts: of the job's inputs by position, of leaves by id."""
-
-    def __init__(self, job: Job) -> None:
-        self.sums: dict[int, Tensor] = {}
-        super().__init__(functools.partial(_add_to_leaf, self.sums))
-        self._job = job
-
-    def add(self, piece: Piece, cut: Cut, seeds: dict[int, Tensor], leaves: list[Tensor]) -> None:
-        seeds = {i: seed for i, seed in seeds.items() if piece.outputs[i].requires_grad}
-        outputs = [piece.outputs[index] for index in seeds]
-        piece.outputs.clear()  # the others may be large, and the backward does not need them
-        positions = [i for i, x in enumerate(piece.inputs) if getattr(x, "requires_grad", False)]
-        inputs = [piece.inputs[index] for index in positions]
-        found = self.backward(outputs, list(seeds.values()), inputs, leaves)
-        for index, gradient in zip(positions, found, strict=True):
-            if gradient is not None:
-                if index not in self.sums:
-                    self.sums[index] = torch.zeros_like(self._job.inputs[index])
-                rows.take(self.sums[index], self._job.axes[index], cut).add_(gradient)
-
-
-def _add_to_leaf(sums: dict[int, Tensor], leaf: Tensor, gradient: Tensor) -> None:
-    known = sums.get(id(leaf))
-    if known is None:
-        sparse = gradient.layout is not torch.strided
-        sums[id(leaf)] = gradient.clone() if sparse else torch.empty_like(leaf).copy_(gradient)
-    elif known.layout is torch.strided:
-        known.add_(gradient)
-    else:
-        sums[id(leaf)] = gradient + known
 
 
 @dataclass
@@ -157,9 +59,9 @@ def forward(
             leaves = _survey(done, piece)
             with torch.no_grad():
                 for index in range(len(piece.outputs)):
-                    _join(job, values, index, piece.outputs[index], cut, index in on_host)
+                    join(job, values, index, piece.outputs[index], cut, index in on_host)
                     if index in done.trained:
-                        mark = _fingerprint(piece.outputs[index], job.rules[index], cut)
+                        mark = fingerprint(piece.outputs[index], job.rules[index], cut)
                         done.marks.setdefault(index, []).append(mark)
             if early and (total := early[0] % len(piece.outputs)) in done.trained:
                 seeds = seeds or {total: torch.ones_like(values[total]).mul_(early[1])}
@@ -189,54 +91,6 @@ def _survey(done: Pass, piece: Piece) -> list[Tensor]:
     return leaves
 
 
-def joined_form(part: Tensor, axis: int, cut: Cut) -> tuple[list[int], list[int]]:
-    """The whole output's shape, and the order of its axes in memory."""
-    shape = list(part.shape)
-    shape[axis] = shape[axis] // cut.size * cut.rows
-    order = sorted(range(part.dim()), key=lambda index: -part.stride()[index])
-    return shape, sorted(order) if part.is_contiguous() or host.overlaps(part) else order
-
-
-def _join(
-    job: Job, values: dict[int, Tensor], index: int, part: Tensor, cut: Cut, on_host: bool
-) -> None:
-    rule = job.rules[index]
-    if not isinstance(rule, int):
-        if index not in values:
-            values[index] = part.detach().clone()
-        elif rule == "total":
-            values[index] += part
-        elif precision.distance(part, values[index]) > precision.tolerance(job.eps):
-            raise CannotSplit("an output without rows differs between micro-batches")
-        return
-    if index not in values and part.dim() > rule:
-        shape, order = joined_form(part, rule, cut)
-        try:
-            values[index] = (
-                host.empty(shape, part.dtype)
-                if on_host
-                else torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
-            )
-        except RuntimeError as error:
-            errors.tag(error, "outputs")
-            raise
-    place = rows.take(values[index], rule, cut) if index in values else None
-    if place is None or place.shape != part.shape or place.dtype != part.dtype:
-        raise CannotSplit("the shape of its output depends on the rows that it is given")
-    place.copy_(part)
-
-
-def _fingerprint(output: Tensor, rule: Rule, cut: Cut) -> Tensor:
-    """For each row, a few of its values and its sum, at a cost that does not matter."""
-    output = output.detach()
-    if not isinstance(rule, int):
-        return output.sum().reshape(1, 1)
-    table = output.unflatten(rule, (cut.size, -1)).movedim(rule, 0)
-    sums = table.sum(tuple(range(1, table.dim()))).unsqueeze(1)
-    corner = table[(slice(None), *[slice(-1, None)] * (table.dim() - 2), slice(0, 8))]
-    return torch.cat([sums / table[0].numel() ** 0.5, corner.reshape(cut.size, -1)], 1)
-
-
 def _verify(done: Pass, marks: dict[int, list[Tensor]]) -> None:
     job = done.job
     for index, again in marks.items():
@@ -262,7 +116,7 @@ def _replay(done: Pass, seeds: dict[int, Tensor], leaves: list[Tensor]) -> dict[
         for cut in job.cuts:
             piece = job.piece(cut)
             for index in seeds:
-                marks[index].append(_fingerprint(piece.outputs[index], job.rules[index], cut))
+                marks[index].append(fingerprint(piece.outputs[index], job.rules[index], cut))
             gradients.add(piece, cut, _seeds_for(job, seeds, cut), leaves)
             del piece
     _verify(done, marks)
@@ -284,14 +138,16 @@ def _early_gradients(done: Pass, seeds: dict[int, Tensor]) -> dict[int, Tensor] 
     index, seed, sums = early
     factor = seeds[index] / seed
     # A new loss scale, or an overflow, has to show as it would in the plain cell.
-    if done.fragile and not (
-        0.51 < float(factor) < 1.96
-        and all(torch.stack([s.abs().sum().isfinite().cpu() for s in sums.values()]))
-    ):
+    if done.fragile and not (0.51 < float(factor) < 1.96 and _finite(sums.values(), factor.device)):
         return None
     for total in sums.values():
         total.mul_(factor.to(total.device))
     return sums
+
+
+def _finite(gradients: Iterable[Tensor], device: torch.device) -> bool:
+    dense = (g.coalesce().values() if g.is_sparse else g for g in gradients)
+    return all(torch.stack([g.isfinite().all().to(device) for g in dense]).tolist())
 
 
 class _Derivative(Extension):

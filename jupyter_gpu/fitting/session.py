@@ -85,7 +85,7 @@ class Session:
     ) -> Any:
         """An outermost call of a module, or of one of its methods below the module's own hooks."""
         anatomy = anatomy_of(module)
-        if not anatomy.is_model or internals.in_transform():
+        if not anatomy.is_model or internals.in_transform() or _is_redirected(module):
             return function(*args, **kwargs)
         if anatomy.is_wrapper or anatomy.has_inner_hooks() or (
             method == "__call__" and anatomy.has_own_hooks()
@@ -274,6 +274,12 @@ class Session:
         """After a refusal: the user's variables still hold the failed step's graph."""
         roots = [tensor.grad_fn for tensor in self.tape.tensors()]
         graph.drop(roots, 0, (), graph.Freed())
+
+
+def _is_redirected(module: nn.Module) -> bool:
+    """Under DistributedDataParallel, Lightning reaches training_step through `forward`."""
+    forward = vars(module).get("forward")
+    return forward is not None and "_ForwardRedirection" in getattr(forward, "__qualname__", "")
 
 
 def _within(args: Sequence[Any], elements: int) -> bool:

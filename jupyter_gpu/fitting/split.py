@@ -9,10 +9,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import host, internals, replay, tree, trial
+from jupyter_gpu.fitting import host, internals, tree, trial
 from jupyter_gpu.fitting.ambient import Draws
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import CannotSplit, refuse
+from jupyter_gpu.fitting.job import Job, Piece
 from jupyter_gpu.fitting.losses import Formula, Term
 from jupyter_gpu.fitting.probe import Rule
 from jupyter_gpu.fitting.rows import Cut
@@ -25,7 +26,7 @@ class Planner(Protocol):
     def replan(self, job: Split, error: BaseException) -> Plan | None: ...
 
 
-class Split(replay.Job):
+class Split(Job):
     """Its outputs are the call's tensors, each stock loss's total and count, then statistics."""
 
     def __init__(self, call: Call, site: Site, plan: Plan, planner: Planner) -> None:
@@ -36,7 +37,7 @@ class Split(replay.Job):
         self.weights, self.devices = call.weights, call.devices()
         self.drew = self.is_part = False
         self.setbacks = 0  # OOMs in its replay
-        self.head: replay.Piece | None = None  # the first cut, if it has run ahead
+        self.head: Piece | None = None  # the first cut, if it has run ahead
         self._planner = planner
         self._statistics = call.running_statistics()
         self._draws: dict[Cut, Draws] = {}
@@ -50,7 +51,7 @@ class Split(replay.Job):
         """Whether other cuts would give the same outputs."""
         return not (self.drew or self.layout.random or self.layout.batchnorm)
 
-    def piece(self, cut: Cut) -> replay.Piece:
+    def piece(self, cut: Cut) -> Piece:
         head, self.head = self.head, None
         return head or super().piece(cut)
 
