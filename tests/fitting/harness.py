@@ -1,0 +1,173 @@
+"""A small training job to run with and without `fitbatch`, and the means to compare the two."""
+
+from __future__ import annotations
+
+import gc
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import jupyter_gpu
+from tests.support.capped import CappedCpu
+
+FEATURES, WIDTH, CLASSES = 4, 16, 5
+ROUNDING = 1e-9  # in float64
+CANNOT = "%%fitbatch cannot"
+
+
+def allocator() -> CappedCpu:
+    with jupyter_gpu.fitbatch():  # the self-test runs once in a process, and not under a cap
+        torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
+    return CappedCpu()
+
+
+@contextmanager
+def room(device: CappedCpu, size: float):
+    """Leaves this many bytes free."""
+    gc.collect()
+    device.cap(device.live() + int(size))
+    try:
+        yield
+    finally:
+        device.cap(None)
+
+
+def peak_of(device: CappedCpu, run) -> int:
+    gc.collect()
+    base = device.live()
+    device.reset_peak()
+    run()
+    return device.peak() - base
+
+
+def flat(tensors) -> np.ndarray:
+    """A copy in NumPy's memory, which is outside the cap."""
+    return np.concatenate([t.detach().cpu().numpy().ravel() for t in tensors if t is not None])
+
+
+def apart(got, expected) -> float:
+    got, expected = np.asarray(got, dtype=float), np.asarray(expected, dtype=float)
+    assert got.shape == expected.shape
+    return float(np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1))
+
+
+def notices(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.startswith("%%fitbatch: ")]
+
+
+class Net(nn.Module):
+    """Takes (rows, length, FEATURES). Its activations are far larger than its weights."""
+
+    def __init__(self, extra=nn.Identity, depth=4):
+        super().__init__()
+        self.first = nn.Linear(FEATURES, WIDTH)
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(WIDTH, WIDTH), extra(), nn.GELU()) for _ in range(depth))
+        )
+        self.head = nn.Linear(WIDTH, CLASSES)
+        self.register_buffer("scale", torch.rand(FEATURES) + 0.5)
+
+    def forward(self, x):
+        return self.head(self.blocks(self.first(x * self.scale)).mean(1))
+
+
+class BatchNorm(nn.BatchNorm1d):
+    def __init__(self):
+        super().__init__(WIDTH)
+
+    def forward(self, x):
+        return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+
+def with_batchnorm():
+    return Net(BatchNorm, depth=9)
+
+
+def with_dropout():
+    return Net(lambda: nn.Dropout(0.2))
+
+
+def contrastive(out, y):
+    """Every row's loss depends on every other row, so accumulation would get it wrong."""
+    return (out @ out.T).logsumexp(1).mean() + F.cross_entropy(out, y)
+
+
+class Job:
+    """Two jobs that are made alike have the same weights and data."""
+
+    def __init__(
+        self,
+        build=Net,
+        loss=F.cross_entropy,
+        *,
+        rows=32,
+        length=64,
+        seed=0,
+        dtype=torch.float64,
+        device="cpu",
+    ):
+        torch.manual_seed(0)
+        self.model, self.loss = build().to(device, dtype), loss
+        torch.manual_seed(seed)
+        self.x = torch.randn(rows, length, FEATURES, dtype=dtype).to(device)
+        self.y = torch.randint(CLASSES, (rows,)).to(device)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        self.gradients, self.losses = [], []
+
+    def forward(self, x, y):
+        return self.loss(self.model(x), y)
+
+    def step(self, length=None, before_backward=lambda: None):
+        self.optimizer.zero_grad()
+        loss = self.forward(self.x[:, :length], self.y)
+        before_backward()
+        loss.backward()
+        self.losses.append(loss.item())
+        self.gradients.append(flat(p.grad for p in self.model.parameters()))
+        self.optimizer.step()
+
+    def run(self, steps=3):
+        for _ in range(steps):
+            self.step()
+        return self
+
+    def weights(self):
+        return flat(self.model.parameters())
+
+    def distance(self, plain: Job) -> float:
+        """The largest relative error of a step's gradient, the losses and the weights."""
+        pairs = [*zip(self.gradients, plain.gradients, strict=True)]
+        pairs += [(self.losses, plain.losses), (self.weights(), plain.weights())]
+        return float(np.max([apart(*pair) for pair in pairs]))
+
+
+def torch_state() -> dict[str, object]:
+    """Everything global that the engine changes while it works."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            packing = False
+    except RuntimeError:
+        packing = True
+    return {
+        "Module": dict(vars(nn.Module)),
+        "Sequential.forward": nn.Sequential.forward,
+        "Net.forward": Net.forward,
+        "Tensor.backward": torch.Tensor.backward,
+        "backward": torch.autograd.backward,
+        "grad": torch.autograd.grad,
+        "Function.apply": [vars(kind).get("apply") for kind in torch.autograd.Function.__mro__],
+        "function modes": torch._C._len_torch_function_stack(),
+        "torch functions": torch._C._is_torch_function_enabled(),
+        "dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "saved-tensor hooks": packing,
+        "grad mode": torch.is_grad_enabled(),
+        "multithreading": torch._C._is_multithreading_enabled(),
+        "autocast": torch.is_autocast_enabled("cpu"),
+    }
+
+
+def changes(before: dict, after: dict) -> list[str]:
+    return sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))

@@ -1,0 +1,231 @@
+"""The options, the report and the notices, from Python and as a magic."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import jupyter_gpu
+from jupyter_gpu.fitting import internals
+from tests.fitting import harness
+from tests.fitting.harness import CANNOT, ROUNDING, Job, apart, notices
+from tests.fitting.processes import notebook
+
+
+def fitted(capped, share, *args, **options):
+    """The plain job, the same under a share of its memory, and the report."""
+    plain, job = Job(*args), Job(*args)
+    need = harness.peak_of(capped, plain.run)
+    with harness.room(capped, share * need), jupyter_gpu.fitbatch(**options) as fit:
+        job.run()
+    return plain, job, fit.report
+
+
+def test_while_memory_suffices_nothing_differs_and_nothing_is_said(capped, capsys):
+    plain, before = Job(harness.with_dropout), harness.torch_state()
+    need = harness.peak_of(capped, plain.run)
+    job = Job(harness.with_dropout)
+    with jupyter_gpu.fitbatch() as fit:
+        assert harness.peak_of(capped, job.run) <= need + 16 * 1024  # a generator's state
+    assert job.distance(plain) == 0
+    assert (fit.report.steps, fit.report.ooms, fit.report.sizes) == (3, (), ())
+    assert fit.report.exact and "nothing was split" in str(fit.report)
+    assert capsys.readouterr() == ("", "")
+    assert not harness.changes(before, harness.torch_state())
+
+
+def test_the_report_tells_each_oom_and_where_it_struck(capped):
+    job = Job()
+    with jupyter_gpu.fitbatch() as fit:
+        job.step()
+        job.step(before_backward=lambda: capped.fail_after(8))
+        assert fit.report.steps == 2, "it can be read meanwhile"
+        capped.fail_after(0)
+        job.step()
+    assert job.distance(Job().run()) < ROUNDING
+    ooms = [(oom.step, oom.where, oom.model) for oom in fit.report.ooms]
+    assert ooms == [(2, "backward", "Net"), (3, "forward", "Net")]
+    assert "3 steps, 2 out-of-memory errors. Result: exact." in str(fit.report)
+    assert "OOM at step 2, in the backward of Net" in str(fit.report)
+
+
+def test_a_split_is_announced_once_with_the_size_that_is_used(capped, capsys):
+    plain, job, report = fitted(capped, 0.35)
+    size = report.sizes[-1]
+    (line,) = notices(capsys.readouterr().err)
+    assert line.startswith(f"%%fitbatch: batch 32 does not fit: {size.micro_batches} × ")
+    assert line.endswith(f" {size.micro_batch}, same gradient")
+    assert sum(size.calls for size in report.sizes) == 3
+    assert job.distance(plain) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("build", "topic", "words"),
+    [
+        (harness.with_batchnorm, "BatchNorm", "--exact"),
+        (harness.with_dropout, "random draws", "distribution"),
+    ],
+)
+def test_a_difference_gets_one_notice(capped, capsys, build, topic, words):
+    *_, report = fitted(capped, 0.35, build)
+    lines = notices(capsys.readouterr().err)
+    assert sum(topic in line and words in line for line in lines) == 1
+    assert not any(line.endswith("same gradient") for line in lines)
+    assert len(lines) == len(set(lines)) == 2
+    assert not report.exact and report.differences == (topic,)
+    assert f"not exact ({topic})" in str(report)
+
+
+def test_micro_batch_starts_split_without_an_oom(capsys):
+    job = Job(rows=30)
+    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+        job.run()
+    assert job.distance(Job(rows=30).run()) < ROUNDING
+    assert not fit.report.ooms
+    assert [(s.batch, s.micro_batches, s.micro_batch) for s in fit.report.sizes] == [(30, 4, 8)]
+    (line,) = notices(capsys.readouterr().err)
+    assert "does not fit" not in line
+
+
+def test_a_micro_batch_above_the_batch_changes_nothing():
+    job = Job()
+    with jupyter_gpu.fitbatch(micro_batch=64) as fit:
+        job.run()
+    assert job.distance(Job().run()) == 0 and not fit.report.sizes
+
+
+def test_a_micro_batch_that_does_not_fit_shrinks(capped):
+    plain, job, report = fitted(capped, 0.25, micro_batch=16)
+    assert job.distance(plain) < ROUNDING
+    assert report.sizes[-1].micro_batch < 16
+
+
+@pytest.mark.parametrize("budget", ["600KB", 600 * 1024])
+def test_max_memory_splits_on_a_cpu_and_really_saves_memory(capped, budget):
+    plain, job = Job(), Job()
+    need = harness.peak_of(capped, plain.run)
+    with jupyter_gpu.fitbatch(max_memory=budget) as fit:
+        peak = harness.peak_of(capped, job.run)
+    assert job.distance(plain) < ROUNDING
+    assert fit.report.sizes and 300 * 1024 < peak < 0.45 * need
+    assert harness.peak_of(capped, job.run) > 0.9 * need, "the budget ends with the block"
+
+
+def test_a_generous_max_memory_changes_nothing():
+    job = Job()
+    with jupyter_gpu.fitbatch(max_memory="80%") as fit:
+        job.run()
+    assert job.distance(Job().run()) == 0 and not fit.report.sizes
+
+
+def test_exact_keeps_batchnorm_on_the_whole_batch(capped, capsys):
+    plain, job, report = fitted(capped, 0.55, harness.with_batchnorm, exact=True)
+    assert job.distance(plain) < ROUNDING
+    assert apart(*(harness.flat(j.model.buffers()) for j in (job, plain))) < ROUNDING
+    assert report.ooms and report.exact
+    assert "recomputed" in capsys.readouterr().err
+
+
+def test_exact_refuses_where_only_a_split_would_fit(capped):
+    job = Job(harness.with_batchnorm)
+    state = harness.flat([*job.model.parameters(), *job.model.buffers()])
+    with (
+        pytest.raises(torch.OutOfMemoryError),
+        harness.room(capped, 500_000),
+        jupyter_gpu.fitbatch(exact=True) as fit,
+    ):
+        job.run()
+    assert fit.report.refusal.startswith(CANNOT) and "--exact" in fit.report.refusal
+    assert (harness.flat([*job.model.parameters(), *job.model.buffers()]) == state).all()
+    with harness.room(capped, 500_000), jupyter_gpu.fitbatch() as fit:
+        job.step()
+    assert fit.report.differences == ("BatchNorm",)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"micro_batch": 0},
+        {"micro_batch": 2.5},
+        {"micro_batch": True},
+        {"batch_size": -1},
+        {"batch_size": "64"},
+        {"max_memory": "lots"},
+        {"max_memory": "120%"},
+        {"max_memory": 0},
+        {"max_memory": 0.8},
+        {"max_temp": "hot"},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named_at_once(options):
+    with pytest.raises(ValueError) as caught:
+        jupyter_gpu.fitbatch(**options)
+    assert repr(*options.values()) in str(caught.value)
+
+
+def test_a_mistyped_magic_gets_one_line_and_runs_nothing():
+    lines = ["--micro-batch 0", "--micro-batch", "--max-memory 6", "--exakt", "--batch-size x", "8"]
+    *cells, last = notebook(*(f"%%fitbatch {line}\nran = True" for line in lines), "'ran' in dir()")
+    for cell in cells:
+        assert cell.error == "UsageError"
+        assert len((cell.stdout + cell.stderr).strip().splitlines()) == 1
+    assert last.value is False
+
+
+def test_the_magic_takes_the_options_and_reports_on_the_last_cell():
+    early, asked, report, budget, exact, _, last = notebook(
+        "%fitbatch",
+        "%%fitbatch --micro-batch 8\nJob().run().distance(Job().run())",
+        "%fitbatch",
+        "%%fitbatch --max-memory 600KB\n_ = Job().run()",
+        "%%fitbatch --exact --micro-batch 8\n_ = Job(with_batchnorm).run()",
+        "%%fitbatch\npass",
+        "%fitbatch",
+    )
+    assert "No %%fitbatch cell" in early.stdout
+    assert asked.value < ROUNDING
+    assert "6 steps" in report.stdout and "batch 32 as 4 × 8" in report.stdout
+    assert "does not fit" in budget.stderr
+    assert "recomputed" in exact.stderr and "differs" not in exact.stderr
+    assert last.stdout.startswith("0 steps, 0 out-of-memory errors")
+
+
+def test_a_torch_that_fails_the_self_test_runs_plain_with_a_warning(capped, monkeypatch):
+    monkeypatch.setattr(internals, "next_sequence_number", lambda: -1)
+    monkeypatch.setattr(internals, "self_test", internals.self_test.__wrapped__)
+    job, before = Job(), harness.torch_state()
+    with pytest.warns(RuntimeWarning, match="runs plain"), jupyter_gpu.fitbatch(micro_batch=4):
+        assert not harness.changes(before, harness.torch_state())
+        job.run()
+    assert job.distance(Job().run()) == 0
+
+
+def test_this_torch_passes_the_self_test():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert internals.self_test.__wrapped__() is None
+
+
+def test_blocks_can_be_nested():
+    job, before = Job(), harness.torch_state()
+    with jupyter_gpu.fitbatch(micro_batch=16) as outer:
+        job.step()
+        with jupyter_gpu.fitbatch(micro_batch=4) as inner:
+            job.step()
+        job.step()
+    assert job.distance(Job().run()) < ROUNDING
+    assert [(size.micro_batch, size.calls) for size in outer.report.sizes] == [(16, 2)]
+    assert [(size.micro_batch, size.calls) for size in inner.report.sizes] == [(4, 1)]
+    assert not harness.changes(before, harness.torch_state())
+
+
+def test_a_class_that_was_defined_in_the_block_is_left_unpatched():
+    with jupyter_gpu.fitbatch():
+
+        class Late(nn.Module):
+            def forward(self, x):
+                return x
+
+    assert not hasattr(Late.forward, "__wrapped__")
