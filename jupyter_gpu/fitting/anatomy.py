@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from jupyter_gpu.fitting import contents, internals
 from jupyter_gpu.fitting.ambient import GENERATORS
+from jupyter_gpu.fitting.undo import Removed, Undo
 
 _values = methodcaller("values")
 _LIBRARY_HOOKS = ("torch.nn.utils", "transformers.", "accelerate.", "peft.")
@@ -120,6 +121,15 @@ class Anatomy:
 
     def has_inner_hooks(self) -> bool:
         return any(self._inner_hooks) and any(map(_is_users, values_of(self._inner_hooks)))
+
+    def without_hooks(self) -> Undo:
+        """Within it, hooks that the user has added since a call do not see that call's reruns."""
+        homes = (
+            [*self._own_hooks, *self._inner_hooks]
+            if self.has_own_hooks() or self.has_inner_hooks()
+            else []
+        )
+        return Removed([(home, key) for home in homes for key in home if _is_users(home[key])])
 
     def has_collectors(self) -> bool:
         """Whether hooks inside it add to a list that an enclosing Hugging Face model returns."""

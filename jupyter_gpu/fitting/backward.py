@@ -96,6 +96,11 @@ class Backward:
         sources = list(map(_source, roots + wrt))
         entries = tape.closure(sources)
         _examine(wrt)
+        if options.get("is_grads_batched"):
+            if any(call.plan.cuts or call.dropped for call in calls_in(entries)):
+                why = "batched gradients cannot be taken in micro-batches. Pass vectorize=False."
+                raise refuse(None, why)
+            return real(roots, wrt, **options)
         since = internals.next_sequence_number()
         result, _, error = self._try(entries, wrt, lambda: real(roots, wrt, **options))
         if error is not False:

@@ -21,7 +21,7 @@ _DEEPEST = 3
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users_module(name: str) -> bool:
+def is_users_module(name: str) -> bool:
     path = getattr(sys.modules.get(name), "__file__", None) or ""
     built_in = name in sys.builtin_module_names or name.partition(".")[0] in (
         "torch",
@@ -32,7 +32,7 @@ def _is_users_module(name: str) -> bool:
 
 def is_users(kind: type) -> bool:
     """Whether the class comes from the notebook or the user's own files."""
-    return _is_users_module(kind.__module__)
+    return is_users_module(kind.__module__)
 
 
 def is_container(value: object) -> bool:

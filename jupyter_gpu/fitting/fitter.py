@@ -207,7 +207,11 @@ class Fitter:
 
         with engagement.engaged(), call.bound_to(job.inputs):
             present = Snapshot(call.module, call.anatomy)
-            with Undo(lambda: present.restore(buffers=False)), call.settings.applied():
+            with (
+                Undo(lambda: present.restore(buffers=False)),
+                call.settings.applied(),
+                job.resumed(),
+            ):
                 return self._persist(call, job.site, Hints(lean=True), attempt, None, job.plan)[0]
 
     def replan(self, job: Split, error: BaseException) -> Plan | None:
@@ -238,6 +242,8 @@ class Fitter:
             if self._budget.active:
                 stack.enter_context(self._budget.around(call.devices()))
             stack.enter_context(recompute.without_reentry())
+            if plan.cuts:
+                stack.enter_context(call.anatomy.without_hooks())
             if plan.thrift != "none":
                 stack.enter_context(call.uncompiled())
             if plan.thrift.endswith("offload"):

@@ -104,8 +104,9 @@ def in_backward() -> bool:
 
 
 def in_transform() -> bool:
-    """Whether a torch.func transform or a jit trace is running: their tensors are not data."""
-    return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state())
+    """Whether torch.func, forward-mode AD or a jit trace is at work on the tensors."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return bool(dual or _C._are_functorch_transforms_active() or _C._get_tracing_state())
 
 
 def has_hooks(node: Node) -> bool:

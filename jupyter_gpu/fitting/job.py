@@ -33,6 +33,11 @@ class Job:
     name: str
     weights: Sequence[Tensor] = ()  # every leaf that it is expected to use
 
+    @functools.cached_property
+    def trained(self) -> list[bool]:
+        """Which inputs needed a gradient when the job first ran."""
+        return [getattr(leaf, "requires_grad", False) for leaf in self.inputs]
+
     def run(self, inputs: list[Any], cut: Cut) -> list[Tensor]:
         raise NotImplementedError
 
@@ -50,11 +55,11 @@ class Job:
     def piece(self, cut: Cut) -> Piece:
         since = internals.next_sequence_number()
         inputs = []
-        for whole, axis in zip(self.inputs, self.axes, strict=True):
+        for whole, axis, trained in zip(self.inputs, self.axes, self.trained, strict=True):
             if isinstance(whole, Tensor):
                 part = rows.take(whole.detach(), axis, cut)
                 part = part.contiguous() if axis and whole.is_contiguous() else part
-                inputs.append(part.detach().requires_grad_(whole.requires_grad))
+                inputs.append(part.detach().requires_grad_(trained))
             else:
                 inputs.append(rows.take(whole, axis, cut))
         outputs = self.run(inputs, cut)

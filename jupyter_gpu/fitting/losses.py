@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jupyter_gpu.fitting import internals, tree
+from jupyter_gpu.fitting.errors import CannotSplit
 from jupyter_gpu.fitting.undo import Replaced
 
 BY_CLASS = (F.cross_entropy, F.nll_loss)
@@ -20,6 +21,7 @@ _ELEMENTWISE = (
     F.binary_cross_entropy, F.binary_cross_entropy_with_logits,
 )  # fmt: skip
 _WEIGHT_IS_A_FACTOR = (*BY_CLASS, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+_READING = ("__bool__", "__float__", "item", "tolist", "numpy")
 STOCK: dict[Any, inspect.Signature] = {f: inspect.signature(f) for f in BY_CLASS + _ELEMENTWISE}
 
 
@@ -108,6 +110,8 @@ class Traced(Tensor):
             result = func(*args, **kwargs)
             name = getattr(func, "__name__", "")
             if not isinstance(result, Tensor) or name == "__get__":
+                if name in _READING and not _is_sanity_check(args[0]):
+                    raise CannotSplit("its forward looks at the value of its loss")
                 if name in ("__setitem__", "register_hook", "retain_grad"):
                     args[0].formula = None
                 return result
@@ -125,6 +129,16 @@ class Traced(Tensor):
                 if not torch.is_grad_enabled():
                     formula = Formula(Tensor.detach, (formula,), {})
             return _traced(result, formula, inputs) if formula or type(result) is cls else result
+
+
+def _is_sanity_check(tensor: Traced) -> bool:
+    """Whether it only tells if the loss is a number."""
+    formula = tensor.formula
+    while formula and not isinstance(formula.function, str):
+        if formula.function.__name__ in ("isnan", "isinf", "isfinite"):
+            return True
+        formula = formula.args[0] if isinstance(formula.args[0], Formula) else None
+    return False
 
 
 def _traced(tensor: Tensor, formula: Formula | None, inputs: dict[int, int]) -> Traced:

@@ -88,7 +88,12 @@ class Outcome:
         self._look_ahead()
         if len(self._likes) < self._job.output_count:  # some have no rows, so no placeholder
             self._run(self._job, None)
+        else:
+            self._job.pause()
         return self._result()
+
+    def is_affected_by(self, name: str, operands: list[Tensor]) -> bool:
+        return self._done is None and self._job.is_affected_by(name, operands)
 
     def _look_ahead(self) -> None:
         job, cut = self._job, self._job.cuts[0]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from jupyter_gpu.fitting import engagement, graph, internals, lazy, recompute, tape, tree
+from jupyter_gpu.fitting import callers, engagement, graph, internals, lazy, recompute, tape, tree
 from jupyter_gpu.fitting.anatomy import Anatomy, anatomy_of
 from jupyter_gpu.fitting.backward import Backward
 from jupyter_gpu.fitting.budget import Budget
@@ -153,10 +153,15 @@ class Session:
         entry = ModelCall(call, site, self.journal.steps)
         if self.journal.waiting and not self.tape.waiting():
             self.journal.flush()
-        if self._needs_graph and site.pressed:
+        if site.pressed and callers.inside_checkpoint():
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                result, plan = fitter.run(call, site, Hints(defer=False, real=True))
+        elif self._needs_graph and site.pressed:
             result, plan = fitter.run(call, site, Hints(defer=False, real=True))
         else:
             result, plan = fitter.run(call, site)
+        # The user's checkpoint could not recompute this, so the backward starts from the tape.
+        entry.dropped = site.pressed and callers.inside_checkpoint()
         results = entry.finish(result, plan)
         large = False
         if call.settings.grad and tape.attach(entry, results, entry.since):
@@ -198,10 +203,10 @@ class Session:
             entry = None
             if torch.is_grad_enabled() and _needs_gradient(args, kwargs):
                 entry = Operation(function, args, kwargs)
-            if self.fitter.waiting and tape.changes_in_place(
-                getattr(function, "__name__", ""), kwargs
-            ):
-                self.fitter.settle()
+            if waiting := self.fitter.waiting:
+                name, operands = getattr(function, "__name__", ""), tree.tensors_in((args, kwargs))
+                if tape.changes_in_place(name, kwargs) or waiting.is_affected_by(name, [*operands]):
+                    self.fitter.settle()
             since = internals.next_sequence_number()
             collectives = internals.collectives_so_far()
             try:

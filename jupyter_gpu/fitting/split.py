@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
@@ -9,15 +10,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import host, internals, tree, trial
+from jupyter_gpu.fitting import callers, host, internals, precision, rows, tree, trial
 from jupyter_gpu.fitting.ambient import Draws
 from jupyter_gpu.fitting.call import Call
-from jupyter_gpu.fitting.errors import CannotSplit, refuse
+from jupyter_gpu.fitting.errors import CannotSplit, clear_frames, is_oom, refuse
 from jupyter_gpu.fitting.job import Job, Piece
+from jupyter_gpu.fitting.joining import fingerprint
 from jupyter_gpu.fitting.losses import Formula, Term
 from jupyter_gpu.fitting.probe import Rule
 from jupyter_gpu.fitting.rows import Cut
 from jupyter_gpu.fitting.sizing import Plan, Site
+from jupyter_gpu.fitting.undo import Undo
+
+_DRAWING = re.compile("rand|normal|bernoulli|multinomial|dropout|gumbel|poisson")
 
 
 class Planner(Protocol):
@@ -134,6 +139,56 @@ class Split(Job):
             if formula:
                 leaves[position] = formula.evaluate(terms, self.inputs)
         return tree.build(self._first.shape, leaves)
+
+    def pause(self) -> None:
+        """After the first cut has run ahead: notes what the others must find unchanged."""
+        self._paused = Draws(self.call.draws.sources), callers.Bookmark()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """The other cuts draw on from the first, whatever seed has been set meanwhile."""
+        draws, bookmark = self._paused
+        with Undo(Draws(draws.sources).restore if draws.moved() else lambda: None):
+            if not bookmark.is_adjacent():
+                self._check_head()
+            draws.restore()
+            yield
+
+    def _check_head(self) -> None:
+        """Python may have changed anything that the forward reads, so some rows run again."""
+        head, cut = self.head, self.cuts[0]
+        if head is None or len(self.cuts) == 1:
+            return
+        few = cut._replace(stop=min(cut.stop, 2)) if self.is_exact else cut
+        try:
+            with self.call.aside():
+                again = super().piece(few).outputs
+        except RuntimeError as error:
+            if not is_oom(error):
+                raise
+            clear_frames(error)
+            return
+        for rule, then, now in zip(
+            self.rules[: self.output_count], head.outputs, again, strict=False
+        ):
+            assert isinstance(rule, int)
+            then = rows.take(then, rule, few._replace(rows=cut.size))
+            gap = precision.distance(fingerprint(now, rule, few), fingerprint(then, rule, few))
+            if then.is_floating_point() and gap > 4 * precision.tolerance(self.eps):
+                raise refuse(
+                    None,
+                    f"something that {self.name} reads was changed between its forward and the "
+                    "loss. Compute the loss first.",
+                )
+
+    def is_affected_by(self, name: str, operands: list[Tensor]) -> bool:
+        """Whether the other cuts must run before an operation that is not in place."""
+        if name in ("__set__", "requires_grad_"):
+            return True
+        if (self.drew or self.layout.random) and _DRAWING.search(name):
+            return True
+        buffers = [buffer for _, buffer in self.call.snapshot.buffers_now()]
+        return any(operand is buffer for buffer in buffers for operand in operands)
 
     def check_unchanged(self) -> None:
         if list(map(internals.version, self._watched)) != self._versions:

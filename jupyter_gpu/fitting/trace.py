@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import host, internals, precision
+from jupyter_gpu.fitting import callers, host, internals, precision
 from jupyter_gpu.fitting.errors import CannotSplit
 from jupyter_gpu.fitting.losses import Traced
 from jupyter_gpu.fitting.tree import tensors_in
@@ -28,6 +28,16 @@ _CONTRACTING = {"mm": "self", "bmm": "self", "mv": "self", "dot": "self"} | {
 _ROUNDING = frozenset([*_CONTRACTING, "convolution", "sum", "mean"])
 _COUNTING = frozenset(["nonzero", "masked_select", "_unique2", "unique_dim"])
 _ALONG_DIM = re.compile(r"gather|scatter(_add|_reduce)?|index_(select|add|copy|fill|reduce)")
+_POOLING = (
+    "index_add",
+    "index_reduce",
+    "scatter_add",
+    "scatter_reduce",
+    "bincount",
+    "histc",
+    "_unique2",
+    "unique_dim",
+)
 _DRAWS = {"bernoulli": 1, "randint": 0, "random": 0, "multinomial": 0}
 
 
@@ -58,7 +68,7 @@ class Trace(internals.TorchDispatchMode):
         self.jitter = jitter  # add a rounding error, to see how far it carries
         self.events: list[Event] = []
         self.limits = 0  # bits of the events that cap a list of rows at a fixed length
-        self.read = 0  # bits of the events on real numbers whose results Python has read
+        self.read = 0  # bits of the events whose results Python has read
         self._slices = self._real = 0
         self.drew = False
         self.eps = 0.0
@@ -143,7 +153,9 @@ class Trace(internals.TorchDispatchMode):
             t.dtype == torch.bool for t in tensors_in(given["indices"])
         )
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
-            self.read |= made.events & self._real
+            # Libraries read lengths to size their kernels, and anyone may assert on a mask.
+            counted = given["self"].dtype != torch.bool and callers.called_by_user()
+            self.read |= made.events if counted else made.events & self._real
         made.counted |= masked or name in _COUNTING
         source = given.get(_CONTRACTING.get(name, "self"))
         if not (isinstance(source, Tensor) and host.is_dense(source) and source.dim()):
@@ -157,6 +169,12 @@ class Trace(internals.TorchDispatchMode):
             self._slices |= bit
             if made.counted and source.shape[given["dim"]] < bounds[1] < 2**62:
                 self.limits |= bit
+        elif name in _POOLING:
+            if not callers.called_by_user():  # a library's experts gather their tokens like this
+                return
+            if "index" in given:  # into a table: it pools rows unless the table grows with them
+                bounds, source = (source.shape[given["dim"]],), given["index"]
+                given = {"dim": given["dim"] if source.dim() > 1 else None}
         elif name not in _CONTRACTING and (not _ACROSS_AN_AXIS.fullmatch(name) or "other" in given):
             return
         axes = -1 if name in _CONTRACTING else given.get("dim", given.get("dims"))

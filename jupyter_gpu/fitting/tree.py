@@ -189,10 +189,12 @@ def same(a: Any, b: Any) -> bool:
 
 
 def outline(shape: Shape) -> Any:
-    """The shape without the numbers in it, which may well change from step to step."""
+    """The shape, knowing of its numbers only whether they are 0 or 1, as switches are."""
     if isinstance(shape, int):
         return shape
     if isinstance(shape, Constant):
+        if type(shape.value) in (int, float, np.float32, np.float64):
+            return bool(shape.value == 0), bool(shape.value == 1)
         return (shape.value,) if isinstance(shape.value, bool | str) else type(shape.value)
     return shape.kind, shape.keys, tuple(map(outline, shape.items + shape.attributes))
 

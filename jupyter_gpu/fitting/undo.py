@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -43,12 +44,31 @@ class Replaced(Undo):
 
     def __init__(self, changes: list[tuple[MutableMapping[str, Any], str, Any]]) -> None:
         self._changes = [(home, key, home.get(key, _MISSING), new) for home, key, new in changes]
-        super().__init__(lambda changes=self._changes: _put_back(changes))  # type: ignore[misc]
+        super().__init__(functools.partial(_put_back, self._changes))
 
     def __enter__(self) -> None:
         super().__enter__()
         for home, key, _, new in self._changes:
             home[key] = new
+
+
+class Removed(Undo):
+    """Takes entries out of dictionaries for a while, and keeps their order."""
+
+    def __init__(self, places: list[tuple[dict[Any, Any], Any]]) -> None:
+        self._places = places
+        super().__init__(functools.partial(_refill, [(home, dict(home)) for home, _ in places]))
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        for home, key in self._places:
+            home.pop(key, None)
+
+
+def _refill(before: list[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+    for home, entries in before:
+        home.clear()
+        home.update(entries)
 
 
 def _put_back(changes: list[tuple[MutableMapping[str, Any], str, Any, Any]]) -> None:
