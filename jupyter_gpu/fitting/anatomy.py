@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from io import IOBase
 from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
@@ -73,6 +74,10 @@ class Anatomy:
             if key not in internals.MODULE_KEYS
         ]
         self.generators = [value for *_, value in custom if isinstance(value, GENERATORS)]
+        # An iterator cannot be wound back, so a model that holds one is not run twice.
+        self._has_iterator = any(
+            isinstance(value, Iterator) and not isinstance(value, IOBase) for *_, value in custom
+        )
         self.containers = [(i, key) for i, key, value in custom if contents.is_container(value)]
         self.outside = {
             name: container
@@ -121,6 +126,10 @@ class Anatomy:
 
     def has_inner_hooks(self) -> bool:
         return any(self._inner_hooks) and any(map(_is_users, values_of(self._inner_hooks)))
+
+    def runs_once(self) -> bool:
+        """Whether something inside it would notice a second run."""
+        return self._has_iterator or self.has_inner_hooks()
 
     def without_hooks(self) -> Undo:
         """Within it, hooks that the user has added since a call do not see that call's reruns."""

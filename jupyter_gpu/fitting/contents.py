@@ -12,10 +12,12 @@ from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 _INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib") + os.sep)
 _MOST_ITEMS = 256  # of a longer list only the end is kept, and of a larger dict only the length
+_LARGEST_ARRAY = 4096
 _MOST_NESTED = 16
 _DEEPEST = 3
 
@@ -36,6 +38,8 @@ def is_users(kind: type) -> bool:
 
 
 def is_container(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size <= _LARGEST_ARRAY and value.flags.writeable
     if isinstance(value, list | dict | set | deque | SimpleNamespace):
         return True
     return (
@@ -73,6 +77,10 @@ class Contents:
         self._keep(container, 0)
 
     def _keep(self, container: Any, depth: int) -> None:
+        if isinstance(container, np.ndarray):
+            container = np.atleast_1d(container)
+            self._kept.append((container, len(container), container.copy()))
+            return
         if not isinstance(container, list | dict | set | deque):
             container = vars(container)
         items = _items(container)
@@ -94,7 +102,9 @@ class Contents:
         for container, length, items in self._kept:
             if len(container) == length and unchanged(_items(container), items):
                 continue
-            if isinstance(container, list):
+            if isinstance(container, np.ndarray):
+                container[...] = items
+            elif isinstance(container, list):
                 container[length - len(items) :] = items
             elif len(items) == length:
                 container.clear()
@@ -106,6 +116,8 @@ class Contents:
 
 
 def _items(container: Any) -> Any:
+    if isinstance(container, np.ndarray):
+        return container.copy()
     if isinstance(container, list):
         return container[-_MOST_ITEMS:]
     if len(container) > _MOST_ITEMS:
@@ -114,6 +126,8 @@ def _items(container: Any) -> Any:
 
 
 def unchanged(now: Any, then: Any) -> bool:
+    if isinstance(now, np.ndarray):
+        return now.tobytes() == bytes(then.tobytes())
     if isinstance(now, dict) and isinstance(then, dict):
         now, then = now.values(), then.values()
     return len(now) == len(then) and all(map(is_, now, then))

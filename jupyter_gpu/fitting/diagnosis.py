@@ -78,6 +78,8 @@ def explain(error: BaseException, session: Session) -> tuple[Where, str]:
         f"there was no room{asked} outside the model, where nothing can be split. "
         "Lower the batch size, or use --batch-size N."
     ]
+    if reason_of(error) and figures.requested and figures.free is not None:
+        found[-1] += f" (It asked{asked}, with {format_bytes(figures.free)} free.)"
     return where, " Also, ".join(found)
 
 

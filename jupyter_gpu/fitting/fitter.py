@@ -119,7 +119,7 @@ class Fitter:
                     if classify(error) == "ambiguous" and count >= _MOST_DOUBTFUL:
                         break
                     if not self._learn(call, site, hints, plan or PLAIN, error):
-                        reason = notices.exhausted(call, plan or PLAIN, self.planning.exact)
+                        reason = notices.exhausted(call, plan or PLAIN)
                         break
                     if plan and plan.is_stopgap:
                         errors.tag(error, "whole")
@@ -229,7 +229,7 @@ class Fitter:
         if job.is_part and (job.setbacks > _MOST_FOR_A_PART or not tightened):
             return None  # it is the rest of the model that leaves no room
         if not tightened:
-            refuse(error, notices.exhausted(job.call, plan, self.planning.exact))
+            refuse(error, notices.exhausted(job.call, plan))
             return None
         counted = self._budget.counts(job.devices)
         job.plan = site.split(job.layout, job.cuts[0].rows, plan.work, True, counted)

@@ -23,6 +23,7 @@ from jupyter_gpu.fitting.rowwise import Spread, Step, Symbol
 
 _PROPERTIES = "shape dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_sparse"
 _METHODS = "size dim ndimension numel nelement __len__ is_floating_point is_complex element_size"
+_WORTH_COPYING = 1 << 16
 METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
     + [getattr(Tensor, name) for name in _METHODS.split()]
@@ -193,6 +194,12 @@ class Lazy(Tensor):
         return func(*args, **kwargs)
 
 
+def _as_it_is_now(operand: Tensor) -> Tensor:
+    """A small operand is copied, as the user may reuse it. A large one's version is checked."""
+    small = host.is_dense(operand) and operand.nbytes < _WORTH_COPYING
+    return operand.clone() if small and not operand.requires_grad else operand
+
+
 def _postpone(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     parents: list[Value] = []
 
@@ -208,6 +215,7 @@ def _postpone(function: Any, args: Any, kwargs: Any) -> Tensor | None:
         value.real is not None for value in (*parents, *roots)
     ):
         return None
+    args, kwargs = tree.swap((args, kwargs), Tensor, _as_it_is_now)
     step = rowwise.follow(function, *tree.swap((args, kwargs), Value, lambda value: value.symbol))
     if step is None:
         return None

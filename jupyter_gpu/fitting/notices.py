@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.journal import Journal, Method
+from jupyter_gpu.fitting.planning import KEEP_BATCHNORM, NO_ROWS
+from jupyter_gpu.fitting.probe import TOO_LARGE
 from jupyter_gpu.fitting.sizing import Plan, Thrift
 from jupyter_gpu.fitting.split import Split
 
@@ -61,7 +63,7 @@ def ran_whole(journal: Journal, call: Call, plan: Plan, part: bool) -> None:
         journal.tell((call.name, call.settings.grad), text + same, 4 ** list(_COSTS).index(method))
 
 
-def exhausted(call: Call, plan: Plan, exact: bool) -> str:
+def exhausted(call: Call, plan: Plan) -> str:
     """Why there is nothing left to try."""
     means = ", even with activations in host memory" if call.settings.grad else ""
     if plan.cuts:
@@ -71,8 +73,8 @@ def exhausted(call: Call, plan: Plan, exact: bool) -> str:
             "Use smaller inputs, mixed precision or a smaller model."
         )
     advice = "Lower the batch size, or use --batch-size N with `micro_batch_size` in the cell."
-    if exact and "--exact" in plan.reason:
+    if plan.reason == KEEP_BATCHNORM:
         advice = "Lower the batch size, or drop --exact to split the batch."
-    elif "single sample" in plan.reason:
+    elif plan.reason in (NO_ROWS, TOO_LARGE):
         advice = "Use smaller inputs, mixed precision or a smaller model."
     return f"{call.name} does not fit{means}, and is not split since {plan.reason}. {advice}"

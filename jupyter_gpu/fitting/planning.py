@@ -14,7 +14,7 @@ from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import CannotSplit
 from jupyter_gpu.fitting.memory import Shortage
-from jupyter_gpu.fitting.probe import Layout, probe
+from jupyter_gpu.fitting.probe import TOO_LARGE, Layout, probe
 from jupyter_gpu.fitting.sizing import PLAIN, Finding, Plan, Site, Thrift
 
 NO_ROWS = "its batch has a single sample"
@@ -137,7 +137,9 @@ class Planning:
             if not lean and work < site.too_big * _SAFELY_SMALLER and not self._asked(call, site):
                 return PLAIN
             ladder = (
-                _BY_BLOCKS if finding.reason in (NO_ROWS, KEEP_BATCHNORM, EXAMINED) else _BY_PARTS
+                _BY_BLOCKS
+                if finding.reason in (NO_ROWS, KEEP_BATCHNORM, EXAMINED, TOO_LARGE)
+                else _BY_PARTS
             )
             ladder = ladder if trained else _BY_PARTS[:1]
             level = min(site.level, len(ladder) - 1)

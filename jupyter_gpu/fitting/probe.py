@@ -24,6 +24,7 @@ from jupyter_gpu.fitting.losses import Formula
 from jupyter_gpu.fitting.trial import Trial
 
 MIXES = "it mixes the rows of a batch"
+TOO_LARGE = "not even two rows fit"
 _NOISE_MARGIN = 8
 _LOOSEST = 0.25
 _GRADIENT_FLOOR = 0.02  # a rounding error can flip a ReLU, and with it a part of the gradient
@@ -79,7 +80,7 @@ def probe(call: Call, known: Layout | None, affordable: Callable[[Cost], int]) -
             if isinstance(error, RunsBackward) or reason_of(error):
                 raise
             if is_oom(error):
-                reasons.append("not even two rows fit")
+                reasons.append(TOO_LARGE)
             elif isinstance(error, CannotSplit):
                 reasons.append(str(error))
             else:

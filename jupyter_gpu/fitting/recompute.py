@@ -37,7 +37,7 @@ def block_size(module: nn.Module) -> float:
 
 def is_hooked(module: nn.Module) -> bool:
     anatomy = anatomy_of(module)
-    return anatomy.has_own_hooks() or anatomy.has_inner_hooks()
+    return anatomy.has_own_hooks() or anatomy.runs_once()
 
 
 def works_in_place(module: nn.Module) -> bool:
@@ -100,7 +100,7 @@ def overriding(
             if isinstance(part, torch.jit.ScriptModule):
                 continue
             callable_ = type(part).forward is not nn.Module.forward
-            if callable_ and not anatomy_of(part).has_inner_hooks() and choose(part):
+            if callable_ and not anatomy_of(part).runs_once() and choose(part):
                 wrapped = functools.partial(through_runner, part, part.forward)
                 override(part, functools.update_wrapper(wrapped, part.forward))
             else:

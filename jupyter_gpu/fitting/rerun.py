@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import ambient, host, tree
+from jupyter_gpu.fitting import ambient, host
 from jupyter_gpu.fitting.ambient import Draws
 
 _DEEPEST = 3
@@ -77,12 +77,24 @@ class _Kept:
             tensor.data = self.fetch()
 
 
+def _copied(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Containers are copied too, since an attempt may fill one that is empty now."""
+    if isinstance(value, dict):
+        made = copy.copy(value)
+        for key, item in value.items():
+            made[key] = _copied(item, leaf)
+        return made
+    if type(value) in (list, tuple, set):
+        return type(value)(_copied(item, leaf) for item in value)
+    return leaf(value)
+
+
 def _parked(value: Any) -> Any:
-    return tree.swap(value, Tensor, lambda t: t if isinstance(t, nn.Parameter) else _Kept(t))
+    return _copied(value, lambda x: _Kept(x) if type(x) is Tensor else x)
 
 
 def _fetched(value: Any) -> Any:
-    return tree.swap(value, _Kept, _Kept.fetch)
+    return _copied(value, lambda x: x.fetch() if isinstance(x, _Kept) else x)
 
 
 class Checkpoint:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -29,6 +29,12 @@ _UNSEEN = (
 
 def calls_in(entries: list[Entry]) -> list[ModelCall]:
     return [entry for entry in entries if type(entry) is ModelCall and not entry.released]
+
+
+def _off_the_tape(entries: list[Entry], roots: list[Tensor]) -> set[Entry]:
+    """What the roots depend on otherwise than through arguments, as through a closure."""
+    nodes = graph.walk(root.grad_fn for root in roots)
+    return {label.entry for node in nodes for label in tape.labels_on(node)} - set(entries)
 
 
 class Written:
@@ -75,11 +81,14 @@ class Rescue:
         self._tape, self._fitter, self._journal, self._budget = recorded, fitter, journal, budget
         self.cause: BaseException | None = None  # the OOM for which graphs were dropped
 
-    def relieve(self, freed: graph.Freed, also: Sequence[Tensor] = ()) -> list[ModelCall]:
+    def relieve(
+        self, freed: graph.Freed, also: Sequence[Tensor] = (), spared: Collection[Entry] = ()
+    ) -> list[ModelCall]:
         """Frees the activations of the calls that wait for a backward and can be redone."""
         calls = [
             entry
             for entry in self._tape.waiting()
+            if entry not in spared
             if not (
                 entry.dropped or entry.plan.cuts or redo.obstacle(tape.closure([Ref(entry, 0)]))
             )
@@ -184,7 +193,7 @@ class Rescue:
             if error:
                 self._journal.oom(error, "backward", calls[-1].call.name)
                 memory.release(error, None, freed)
-            eased = self.relieve(freed, new) if not attempt else []
+            eased = self.relieve(freed, new, _off_the_tape(entries, roots)) if not attempt else []
             self._drop(entries, new, freed)
             new = []
             if was_whole:

@@ -17,7 +17,7 @@ from jupyter_gpu.fitting.anatomy import Anatomy, anatomy_of
 from jupyter_gpu.fitting.backward import Backward
 from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.call import Call
-from jupyter_gpu.fitting.errors import RunsBackward, is_oom, refuse
+from jupyter_gpu.fitting.errors import RunsBackward, forget, is_oom, refuse
 from jupyter_gpu.fitting.fitter import Fitter
 from jupyter_gpu.fitting.journal import Journal
 from jupyter_gpu.fitting.planning import Hints, Planning
@@ -87,7 +87,7 @@ class Session:
         anatomy = anatomy_of(module)
         if not anatomy.is_model or internals.in_transform() or _is_redirected(module):
             return function(*args, **kwargs)
-        if anatomy.is_wrapper or anatomy.has_inner_hooks() or (
+        if anatomy.is_wrapper or anatomy.runs_once() or (
             method == "__call__" and anatomy.has_own_hooks()
         ):  # fmt: skip
             return self._look_through(module, anatomy, method, function, args, kwargs)
@@ -148,7 +148,7 @@ class Session:
             self.models[id(call.module)] = weakref.ref(call.module)
         if anatomy.sharded or not self._splits or (call.tree and call.tree.has_cache):
             return self._hands_off(call), False
-        call.remember(anatomy.is_new(call.module))
+        self._remember(call)
         site = fitter.planning.site(call)
         entry = ModelCall(call, site, self.journal.steps)
         if self.journal.waiting and not self.tape.waiting():
@@ -172,6 +172,19 @@ class Session:
             large = any(type(t) is lazy.Lazy or t.numel() * 4 > _LARGE_OUTPUT for t in results)
         call.bind([])
         return result, large
+
+    def _remember(self, call: Call) -> None:
+        learning = call.anatomy.is_new(call.module)
+        try:
+            return call.remember(learning)
+        except RuntimeError as error:  # the snapshot takes a little memory too
+            if not is_oom(error):
+                raise
+            self.journal.oom(error, "forward", call.name)
+            self.rescue.cause = error
+            forget(error)
+        self.rescue.relieve(graph.Freed())
+        return call.remember(learning)
 
     def _hands_off(self, call: Call) -> Any:
         self.sharded = self.sharded or call.anatomy.sharded

@@ -137,7 +137,7 @@ class Site:
 
     def rows_without_activations(self, cost: Cost, counted: bool) -> int:
         if counted or self.room is None:
-            return 16
+            return max(16, 4 * (self.asked or 0))
         self._calibrate(cost, counted)
         per_row = (max(cost.peak - cost.saved, 3 * cost.largest) + self.workspace) * cost.width
         return int(0.7 * self.room / per_row)
