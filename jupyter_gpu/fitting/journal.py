@@ -57,7 +57,7 @@ class Report:
         for size in self.sizes:
             how = _HOW[size.method]
             if size.micro_batch:
-                how = f"batch {size.batch} as {size.micro_batches} × {size.micro_batch}{how}"
+                how = f"batch {size.batch} as {product(size.batch or 0, size.micro_batches, size.micro_batch)}{how}"
             phase = "training" if size.training else "evaluation"
             lines.append(
                 f"  {size.model}, {phase}: {how.lstrip(', ')} ({_many(size.calls, 'call')})"
@@ -83,6 +83,10 @@ DIFFERENCES = {
     "draws or BatchNorm groups. Its outputs were updated in place, but values taken from them "
     "before the backward belong to the first try.",
 }
+
+
+def product(batch: int, count: int, size: int) -> str:
+    return f"{count} × {size}" if count * size == batch else f"{count} × at most {size}"
 
 
 def _many(count: int, thing: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jupyter_gpu.fitting.call import Call
-from jupyter_gpu.fitting.journal import Journal, Method
+from jupyter_gpu.fitting.journal import Journal, Method, product
 from jupyter_gpu.fitting.planning import KEEP_BATCHNORM, NO_ROWS
 from jupyter_gpu.fitting.probe import TOO_LARGE
 from jupyter_gpu.fitting.sizing import Plan, Thrift
@@ -43,7 +43,7 @@ def announce(journal: Journal, job: Split) -> None:
     rows, size = cuts[0].rows, max(cut.size for cut in cuts)
     head = f"batch {rows}" if training else f"evaluation batch {rows}"
     head += ", as asked" if size == job.site.asked else " does not fit"
-    how = f"{len(cuts)} × {size}" if len(cuts) * size == rows else f"{len(cuts)} × at most {size}"
+    how = product(rows, len(cuts), size)
     if len(cuts) == 1:
         how = f"{job.name} is recomputed in the backward"
     if cost := _COSTS[_METHODS[job.plan.thrift]]:

@@ -106,7 +106,8 @@ class Planning:
             try:
                 finding.layout = self._probe(call, site, known)
             except CannotSplit as reason:
-                finding.layout, finding.reason = None, str(reason)
+                if not (known and str(reason) == TOO_LARGE):  # that says nothing about the model
+                    finding.layout, finding.reason = None, str(reason)
         return finding
 
     def _probe(self, call: Call, site: Site, known: Layout | None) -> Layout:

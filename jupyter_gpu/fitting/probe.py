@@ -75,7 +75,7 @@ def probe(call: Call, known: Layout | None, affordable: Callable[[Cost], int]) -
     reasons = []
     for guess in [known.guess] if known else guesses:
         try:
-            return _largest_probe(call, guess, affordable)
+            return _largest_probe(call, guess, known, affordable)
         except Exception as error:
             if isinstance(error, RunsBackward) or reason_of(error):
                 raise
@@ -93,22 +93,29 @@ def probe(call: Call, known: Layout | None, affordable: Callable[[Cost], int]) -
     raise CannotSplit(reasons[0] if reasons else "its arguments have no batch axis")
 
 
-def _largest_probe(call: Call, guess: rows.Guess, affordable: Callable[[Cost], int]) -> Layout:
+def _largest_probe(
+    call: Call, guess: rows.Guess, known: Layout | None, affordable: Callable[[Cost], int]
+) -> Layout:
     total = guess.rows(call.inputs())
     seed = float(call.settings.grad)
     plans = [(size, seed) for size in (2, 1) if 2 * size < total]
     for size, backward in plans:
         try:
-            return _probe(call, guess, size, backward, affordable)
+            return _probe(call, guess, size, backward, known, affordable)
         except RuntimeError as error:
             if not is_oom(error):
                 raise
             clear_frames(error)
-    return _probe(call, guess, 1, 0.0, affordable)
+    return _probe(call, guess, 1, 0.0, known, affordable)
 
 
 def _probe(
-    call: Call, guess: rows.Guess, size: int, seed: float, affordable: Callable[[Cost], int]
+    call: Call,
+    guess: rows.Guess,
+    size: int,
+    seed: float,
+    known: Layout | None,
+    affordable: Callable[[Cost], int],
 ) -> Layout:
     total = guess.rows(call.inputs())
     indices = [round(i * (total - 1) / (2 * size - 1)) for i in range(2 * size)]
@@ -125,8 +132,8 @@ def _probe(
         judge.total(halves[0].totals[index] + halves[1].totals[index], index)
     if not judge.gradients_match(halves, guess):
         raise _Disagreement(MIXES)
-    linear = False
-    if seed:
+    linear = bool(known and known.linear)
+    if seed and not known:
         scaled = trial.run(call, guess, indices[:size], 4.0 if whole.trace.float16 else 4096.0)
         linear = _Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
     cost = _cost(call, whole, rules, total)

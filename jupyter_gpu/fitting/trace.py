@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import weakref
@@ -118,6 +119,8 @@ class Trace(internals.TorchDispatchMode):
         if not self._watching:
             return func(*args, **(kwargs or {}))
         full_name, names, writes, defaults = internals.describe(func)
+        if func.is_view and full_name not in ("aten::slice", "aten::lift_fresh"):
+            return func(*args, **(kwargs or {}))  # origins are kept by storage
         if "c10d" in full_name:
             raise CannotSplit("its forward communicates with other processes")
         name = full_name.partition("::")[2].rstrip("_")
@@ -131,8 +134,8 @@ class Trace(internals.TorchDispatchMode):
         _check_indices(name, given)
         if made.rows and self.backward_to is None:
             self._note_event(name, given, made)
-        targets = list(tensors_in([given.get(key) for key in writes]))
-        if torch.Tag.inplace_view not in func.tags:
+        targets = list(tensors_in([given.get(key) for key in writes])) if writes else []
+        if targets and torch.Tag.inplace_view not in func.tags:
             self._back_up(targets)
 
         rate = "p" if name == "native_dropout" else "dropout_p"
@@ -142,7 +145,7 @@ class Trace(internals.TorchDispatchMode):
             kwargs |= {rate: 0.0} if rate in kwargs else {}
         result = func(*args, **kwargs)
         outputs = list(tensors_in(result))
-        if torch.Tag.nondeterministic_seeded in func.tags and not {rate, "dropout"} & set(names):
+        if _samples(func):
             self._make_constant(name, given, outputs)
         for tensor in outputs + targets:
             self._note_output(tensor, made, name, operands, any(tensor is t for t in targets))
@@ -233,6 +236,14 @@ class Trace(internals.TorchDispatchMode):
         self.live[rows] += size
         self.peak[rows] = max(self.peak[rows], self.live[rows])
         self.largest = max(self.largest, size * rows)
+
+
+@functools.cache
+def _samples(operator: Any) -> bool:
+    """Whether its result is a draw, rather than something that it applies dropout to."""
+    name, arguments = internals.describe(operator)[:2]
+    dropout = name == "aten::native_dropout" or {"dropout_p", "dropout"} & set(arguments)
+    return torch.Tag.nondeterministic_seeded in operator.tags and not dropout
 
 
 def _check_indices(name: str, given: dict[str, Any]) -> None:
