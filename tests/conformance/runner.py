@@ -264,7 +264,7 @@ class Runner:
     """Pays once, before forking, for what every run would otherwise import or build."""
 
     def __init__(self, folder: str) -> None:
-        os.environ["IPYTHONDIR"] = folder
+        os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES="")
         torch.set_num_threads(1)
         config = Config(HistoryManager={"enabled": False}, InteractiveShell={"xmode": "Plain"})
         InteractiveShell.instance(config=config).run_cell("pass")
@@ -274,7 +274,7 @@ class Runner:
         for module in pkgutil.iter_modules(package.__path__, "jupyter_gpu.magics."):
             importlib.import_module(module.name)
         weight = torch.ones(1, requires_grad=True)
-        weight.backward(torch.ones(1))  # given a gradient, it imports sympy
+        weight.grad = torch.ones(1)  # after a backward here, autograd might refuse to run in a fork
         torch.optim.Adam([weight]).step()
         self._device = CappedCpu()
 

@@ -29,7 +29,7 @@ class Ended(NamedTuple):
 
 def _work(folder: Path, function, args) -> None:
     os.chdir(folder)
-    os.environ["IPYTHONDIR"] = str(folder)
+    os.environ.update(IPYTHONDIR=str(folder), CUDA_VISIBLE_DEVICES="")
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT), 2)
     gc.freeze()
     torch.set_num_threads(1)

@@ -8,8 +8,10 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map
 
+from jupyter_gpu.fitting import host
+
 AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
-DEVICE = "privateuseone:0"
+DEVICE = "pydev:0"
 _libraries = []
 
 
@@ -58,9 +60,11 @@ def _run(operator, *args, **kwargs):
 
 
 def install():
-    backend_registration._setup_privateuseone_for_python_backend()
+    backend_registration._setup_privateuseone_for_python_backend("pydev")
     library, aten = torch.library.Library("aten", "IMPL"), torch.ops.aten
     for factory in (aten.empty.memory_format, aten.empty_strided.default):
         library.impl(factory, lambda *a, _op=factory, **k: _run(_op, *a, **k), "PrivateUse1")
     library.impl("_copy_from", lambda source, to, _=False: to.copy_(source), "PrivateUse1")
     _libraries.append(library)
+    is_dense = host.is_dense  # a GPU's tensors are plain ones, and these are to count as such
+    host.is_dense = lambda tensor: is_dense(_unwrapped(tensor))

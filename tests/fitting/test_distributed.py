@@ -221,7 +221,7 @@ def test_torchrun(tmp_path):
 def launch_from_a_notebook(folder, shares):
     from accelerate import notebook_launcher
 
-    os.environ.update(LAUNCH_ENV, CUDA_VISIBLE_DEVICES="")
+    os.environ.update(LAUNCH_ENV)
     meeting = {"rdzv_endpoint": str(folder / "rendezvous"), "rdzv_conf": {"store_type": "file"}}
     notebook_launcher(launched, (folder, shares), num_processes=2, rdzv_backend="c10d", **meeting)
 

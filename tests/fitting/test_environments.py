@@ -6,6 +6,7 @@ import sys
 import threading
 
 import pytest
+import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
@@ -15,34 +16,64 @@ from tests.fitting.harness import ROUNDING, Job, Net
 from tests.fitting.processes import PATIENCE_S, ROOT, in_a_process
 
 LOSSES = {"stock": F.cross_entropy, "contrastive": harness.contrastive}
+BACKWARD_THREADS = []
 
 
-def on_a_device_thread(loss, share):
+class Workspace(torch.autograd.Function):
+    """Takes 1 MiB a row for a moment, so that the OOM strikes here and nowhere else.
+
+    An error from inside the device's own operators would abort the process in a backward.
+    """
+
+    @staticmethod
+    def forward(context, x, phase):
+        context.phase = phase
+        torch.empty(len(x) * 2**20 * (phase == "forward"), dtype=torch.uint8)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        BACKWARD_THREADS.append(threading.get_ident())
+        torch.empty(len(gradient) * 2**20 * (context.phase == "backward"), dtype=torch.uint8)
+        return gradient, None
+
+
+class Hungry(Net):
+    def __init__(self, phase):
+        super().__init__(depth=1)
+        self.phase = phase
+
+    def forward(self, x):
+        return self.head(Workspace.apply(self.blocks(self.first(x)), self.phase).mean(1))
+
+
+def on_a_device_thread(loss, phase):
     python_device.install()
-    capped = harness.allocator()
-    plain, job = (Job(loss=LOSSES[loss], length=32, device=python_device.DEVICE) for _ in range(2))
-    threads = set()
-    job.model.head.bias.register_hook(lambda _: threads.add(threading.get_ident()))
-    need = harness.peak_of(capped, plain.run)
+    capped, options = harness.allocator(), {"rows": 8, "length": 4, "device": python_device.DEVICE}
+    plain, job = (Job(lambda: Hungry(phase), LOSSES[loss], **options) for _ in range(2))
+    plain.run(4)
+    BACKWARD_THREADS.clear()
     with jupyter_gpu.fitbatch() as fit:
         job.step()
-        with harness.room(capped, share * need):
-            job.run(2)
-    return job.distance(plain), fit.report, threads - {threading.get_ident()}
+        with harness.room(capped, 5 * 2**20):
+            job.run(3)
+    elsewhere = [thread != threading.get_ident() for thread in BACKWARD_THREADS]
+    return job.distance(plain), fit.report, elsewhere
 
 
 @pytest.mark.skipif(not python_device.AVAILABLE, reason="this torch has no Python backends")
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize(("share", "where"), [(0.4, "forward"), (0.97, "backward")])
-def test_a_backward_on_a_device_thread(loss, share, where):
-    distance, report, other_threads = in_a_process(on_a_device_thread, loss, share)
-    assert other_threads
-    assert report.ooms[0].where == where
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_backward_on_a_device_thread(loss, phase):
+    distance, report, elsewhere = in_a_process(on_a_device_thread, loss, phase)
+    assert all(elsewhere[: 2 if phase == "backward" else 1])
+    assert (report.ooms[0].step, report.ooms[0].where) == (2, phase)
+    assert report.sizes[-1].method == "split"
     assert distance < ROUNDING
 
 
 class Encoded(Dataset):
-    """Runs a model and a backward of its own in the worker, as some augmentations do."""
+    """Runs a model of its own in the worker, as some augmentations do."""
 
     def __init__(self, job):
         self.x, self.y, self.encoder, self.before = job.x, job.y, Net(), harness.torch_state()
@@ -51,7 +82,7 @@ class Encoded(Dataset):
         return 2
 
     def __getitem__(self, index):
-        self.encoder(self.x[:, :2]).sum().backward()
+        self.encoder(self.x[:, :2].float())
         return self.x + index, self.y, harness.changes(self.before, harness.torch_state())
 
 

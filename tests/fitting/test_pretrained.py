@@ -7,7 +7,7 @@ import torch
 
 import jupyter_gpu
 from tests.fitting import harness
-from tests.fitting.harness import apart
+from tests.fitting.harness import ROUNDING, apart
 from tests.fitting.processes import in_a_process
 
 pytestmark = pytest.mark.hub
@@ -69,23 +69,25 @@ def distilgpt2():
     return compare(model, {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}, 0.7)
 
 
-def resnet(training, share, steps, exact):
+def resnet(training, share, steps, dtype):
     from transformers import AutoModelForImageClassification
 
     harness.allocator()
     model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").train(training)
-    model.resnet.encoder.stages[3].requires_grad_(False)  # most of the weights, few activations
+    # The last stages have most of the weights, whose gradients would outweigh a small batch.
+    model.to(dtype).resnet.encoder.stages[3 if training else 2 :].requires_grad_(False)
     torch.manual_seed(0)
-    batch = {"pixel_values": torch.randn(12, 3, 96, 96), "labels": torch.randint(1000, (12,))}
-    return compare(model, batch, share, steps, exact=exact)
+    images = torch.randn((12, 3, 96, 96) if training else (8, 3, 64, 64), dtype=dtype)
+    batch = {"pixel_values": images, "labels": torch.randint(1000, (len(images),))}
+    return compare(model, batch, share, steps, exact=training)
 
 
-def assert_right(result):
+def assert_right(result, tolerance=FLOAT32):
     print(*(f"{key}: {value}" for key, value in result.items()), sep="\n")
     assert result["report"].ooms and result["report"].exact
-    assert result["gradient"] < FLOAT32
-    assert result["loss"] < FLOAT32
-    assert result["buffers"] < FLOAT32
+    assert result["gradient"] < tolerance
+    assert result["loss"] < tolerance
+    assert result["buffers"] < tolerance
 
 
 def test_distilgpt2_with_padded_labels():
@@ -93,8 +95,9 @@ def test_distilgpt2_with_padded_labels():
 
 
 def test_resnet_with_batchnorm_in_eval_mode():
-    assert_right(in_a_process(resnet, False, 0.6, STEPS, False))
+    """In float64: float32's rounding grows to some 1e-3 in this model's gradient."""
+    assert_right(in_a_process(resnet, False, 0.6, 2, torch.float64), ROUNDING)
 
 
 def test_resnet_in_train_mode_is_exact_with_half_the_memory():
-    assert_right(in_a_process(resnet, True, 0.5, 2, True))
+    assert_right(in_a_process(resnet, True, 0.5, 2, torch.float32))

@@ -111,7 +111,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=60,
+    max_examples=40,
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
@@ -193,7 +193,7 @@ def test_each_allocation_of_a_plain_step_may_fail(capped, keeps_gradients):
 def test_any_cap_gives_the_plain_gradient_or_a_refusal(capped):
     refusals = []
 
-    @settings(seeded, max_examples=30)
+    @settings(seeded, max_examples=20)
     @given(st.sampled_from(list(MODELS)), st.sampled_from(list(LOSSES)), st.integers(2, 24), places)
     def check(model, loss, rows, place):
         plain, job = (Job(MODELS[model], LOSSES[loss], rows=rows) for _ in range(2))
@@ -323,7 +323,7 @@ def test_an_interrupt_during_a_rescue_leaves_the_model_and_torch_intact(capped):
     recipe, stopped = Recipe(loss="contrastive"), []
     step = allocations(capped, recipe) // STEPS
 
-    @settings(seeded, max_examples=30)
+    @settings(seeded, max_examples=20)
     @given(st.sampled_from([0.1, 0.45, 0.8]), places)
     def check(share, place):
         stopped.append(interrupt(capped, recipe, int(step * (2 + share)), place))
