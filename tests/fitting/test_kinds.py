@@ -10,7 +10,7 @@ import os
 import pytest
 import torch
 
-from tests.fitting.kinds import libraries, loops, losses, models  # noqa: F401
+from tests.fitting.kinds import libraries, loops, losses, models, vocabularies  # noqa: F401
 from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, first_difference
 from tests.support.capped import CappedCpu
 

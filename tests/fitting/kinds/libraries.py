@@ -240,7 +240,7 @@ def mixed_precision(name, dtype, scale, inside=False):
 mixed_precision("autocast_bfloat16", torch.bfloat16, 1.0)
 mixed_precision("autocast_float16", torch.float16, 2.0**14)
 mixed_precision("autocast_float16_inside", torch.float16, 2.0**14, inside=True)
-mixed_precision("autocast_float16_overflowing", torch.float16, 2.0**40)
+mixed_precision("autocast_float16_overflowing", torch.float16, 2.0**60)
 
 
 def wrapped(name, wrap, **options):

@@ -22,7 +22,7 @@ def train(job, model, after=None):
             job.see(after=after())
 
 
-def forward(function=None, *, may_refuse=False, after=None, **attributes):
+def forward(function=None, *, may_refuse=False, scenario="micro", after=None, **attributes):
     """A kind from a forward of `Net`. Each attribute is given as a function that makes it."""
 
     def register(function):
@@ -30,7 +30,7 @@ def forward(function=None, *, may_refuse=False, after=None, **attributes):
             model = Net(function, **{name: make() for name, make in attributes.items()})
             train(job, model, after and (lambda: after(model)))
 
-        return kind(run, name=function.__name__, may_refuse=may_refuse)
+        return kind(run, name=function.__name__, may_refuse=may_refuse, scenario=scenario)
 
     return register(function) if function else register
 
@@ -224,7 +224,7 @@ def checkpointed_reentrant(self, x):
     return self.body[6:](checkpoint(self.body[1:6], self.body[0](x), use_reentrant=True))
 
 
-@forward
+@forward(scenario="tight")
 def gradient_clipped_by_hook(self, x):
     hidden = self.body[:4](x)
     if hidden.requires_grad:
@@ -251,7 +251,7 @@ def sparse_embedding(self, x):
     return self.body(x + self.table(x.argmax(-1)))
 
 
-@forward(table=lambda: nn.Embedding(C, D, scale_grad_by_freq=True))
+@forward(table=lambda: nn.Embedding(C, D, scale_grad_by_freq=True), scenario="tight")
 def embedding_scaled_by_frequency(self, x):
     return self.body(x + self.table(x.argmax(-1)))
 
