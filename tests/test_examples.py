@@ -61,7 +61,7 @@ def test_a_notebook_is_stored_without_outputs(name):
 
 
 def check_quickstart(text):
-    assert re.search(r"batch 32768 as \d+ × \d+ \(3 calls\)", text), text
+    assert re.search(r"batch 32768 as \d+ × (at most )?\d+ \(3 calls\)", text), text
     assert "Result: exact" in text
     assert "Relative difference from the plain gradient" in text
 
@@ -85,7 +85,7 @@ def test_a_notebook_about_the_monitor_runs(tmp_path, name):
 @pytest.mark.timeout(600)
 def test_fine_tuning_goes_through_an_oom_and_learns(tmp_path):
     text = execute("finetune_hugging_face.ipynb", tmp_path, {})
-    assert re.search(r"GPT2LMHeadModel, training: batch \d+ as \d+ × \d+", text), text
+    assert re.search(r"GPT2LMHeadModel, training: batch \d+ as \d+ ×", text), text
     before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after", text).groups()
     assert float(after) < float(before)
 

@@ -1,0 +1,46 @@
+"""run.py's answers to a wrong call or a bare machine, and that the benchmarks still run."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.kernel import ROOT
+
+
+def python(*arguments, **env):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env={**os.environ, "PYTHONUTF8": "1", **env},
+        capture_output=True,
+        encoding="utf-8",
+    )
+
+
+@pytest.fixture
+def script(tmp_path):
+    """A copy of run.py, whose .venv would be in the scratch folder."""
+    return shutil.copy(ROOT / "run.py", tmp_path)
+
+
+def test_an_unknown_command_shows_the_usage_and_sets_nothing_up(script, tmp_path):
+    done = python(script, "tset")
+    assert done.returncode == 2 and "python run.py test" in done.stdout
+    assert not (tmp_path / ".venv").exists()
+
+
+def test_a_missing_compiler_is_named_before_anything_is_installed(script, tmp_path):
+    done = python(script, "test", PATH=str(tmp_path))
+    assert done.returncode == 1 and "no cc or g++ on the PATH" in done.stderr
+    assert not (tmp_path / ".venv").exists()
+
+
+def test_the_benchmarks_print_their_tables():
+    sections = "time", "memory", "sizes"
+    done = python("-m", "benchmarks", *sections, "--models", "tiny_mlp", "--pairs", "3")
+    assert done.returncode == 0, done.stderr
+    assert "| Split, stock loss | tiny_mlp |" in done.stdout
+    assert all(f"({section}: " in done.stdout for section in sections)
