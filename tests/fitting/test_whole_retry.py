@@ -53,7 +53,7 @@ def expected_state():
 
 def test_the_loop_form_ends_as_if_the_last_size_had_been_the_first(capped, capsys):
     expected, training, tried = expected_state(), Training(), []
-    with harness.room(capped, 700_000):
+    with harness.room(capped, 600_000):
         for attempt in jupyter_gpu.fitbatch(batch_size=24):
             with attempt:
                 tried.append((attempt.micro_batch_size, attempt.accumulation_steps))
@@ -103,7 +103,7 @@ def test_there_are_no_sizes_without_a_batch_size():
 SETUP = f"""
 from {__name__} import Training, expected_state
 expected, training, steps = expected_state(), Training(), 0
-capped.cap(capped.live() + 700_000)
+capped.cap(capped.live() + 600_000)
 """
 CELL = """%%fitbatch --batch-size 24
 steps += 1
