@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from jupyter_gpu.fitting import (
+    block,
     engagement,
     errors,
     graph,
@@ -107,7 +108,7 @@ class Fitter:
                     result = attempt(call, site, plan)
                     errors.forget(first)
                     return result, plan
-                except (CannotSplit, recompute.StartOver) as signal:
+                except (CannotSplit, block.StartOver) as signal:
                     if isinstance(signal, CannotSplit):
                         self.planning.rule_out(call, site, plan, str(signal))
                     clear_frames(signal)
@@ -297,7 +298,7 @@ class Fitter:
             call.bind([])
             return result
         if recompute.is_block(module, size + 2):
-            return recompute.recomputed(module, forward, args, kwargs)
+            return block.recomputed(module, forward, args, kwargs)
         if role:
             with recompute.blocks(module):
                 return forward(*args, **kwargs)

@@ -57,7 +57,8 @@ class Report:
         for size in self.sizes:
             how = _HOW[size.method]
             if size.micro_batch:
-                how = f"batch {size.batch} as {product(size.batch or 0, size.micro_batches, size.micro_batch)}{how}"
+                cuts = product(size.batch or 0, size.micro_batches, size.micro_batch)
+                how = f"batch {size.batch} as {cuts}{how}"
             phase = "training" if size.training else "evaluation"
             lines.append(
                 f"  {size.model}, {phase}: {how.lstrip(', ')} ({_many(size.calls, 'call')})"

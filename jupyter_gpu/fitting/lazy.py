@@ -223,6 +223,9 @@ def _postpone(function: Any, args: Any, kwargs: Any) -> Tensor | None:
         return source.fuse(step, Settings.now())
     if step.like is parents[0].like:  # nothing to do, as for .float() on floats
         return first
+    trained = torch.is_grad_enabled() and any(parent.like.requires_grad for parent in parents)
+    if trained and step.like.is_floating_point() and function not in rowwise.DETACHING:
+        step = step._replace(like=step.like.detach().requires_grad_())
     derived = _Derived(step, (function, args, kwargs), parents)
     return derived.placeholder() if derived.like.is_floating_point() else derived.get()
 

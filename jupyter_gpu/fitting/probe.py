@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,6 +64,14 @@ class Layout:
     linear: bool  # whether the backward may start from any multiple of the true gradient
 
 
+class Way(NamedTuple):
+    """How to probe: the rows in each half, and with a seed also the backward."""
+
+    size: int
+    seed: float
+    offload: bool = False
+
+
 class _Disagreement(CannotSplit):
     """The rows did run apart, so this says more than an error from a wrong guess."""
 
@@ -98,33 +107,38 @@ def _largest_probe(
 ) -> Layout:
     total = guess.rows(call.inputs())
     seed = float(call.settings.grad)
-    plans = [(size, seed) for size in (2, 1) if 2 * size < total]
-    for size, backward in plans:
+    ways = [Way(size, seed) for size in (2, 1) if 2 * size < total]
+    ways.append(Way(1, seed, offload=bool(seed)))
+    by_frequency = any(getattr(m, "scale_grad_by_freq", False) for m in call.module.modules())
+    if seed and not (call.anatomy.is_custom or by_frequency):
+        ways.append(Way(1, 0.0))  # torch's own layers do not mix rows in the backward alone
+    for way in ways[:-1]:
         try:
-            return _probe(call, guess, size, backward, known, affordable)
+            return _probe(call, guess, way, known, affordable)
         except RuntimeError as error:
             if not is_oom(error):
                 raise
             clear_frames(error)
-    return _probe(call, guess, 1, 0.0, known, affordable)
+    return _probe(call, guess, ways[-1], known, affordable)
 
 
 def _probe(
     call: Call,
     guess: rows.Guess,
-    size: int,
-    seed: float,
+    way: Way,
     known: Layout | None,
     affordable: Callable[[Cost], int],
 ) -> Layout:
     total = guess.rows(call.inputs())
+    size, seed = way.size, way.seed
+    run = functools.partial(trial.run, call, guess, offload=way.offload)
     indices = [round(i * (total - 1) / (2 * size - 1)) for i in range(2 * size)]
-    whole = trial.run(call, guess, indices, seed)
-    halves = [trial.run(call, guess, part, seed) for part in (indices[:size], indices[size:])]
+    whole = run(indices, seed)
+    halves = [run(part, seed) for part in (indices[:size], indices[size:])]
     _check_leaks(call, whole, halves[1])
     rules = _rules(whole, halves)
     _check_structure(whole, halves[0], rules)
-    judge = _Judge(whole, lambda: trial.run(call, guess, indices, seed, jitter=True))
+    judge = _Judge(whole, lambda: run(indices, seed, jitter=True))
     for index, rule in enumerate(rules):
         if isinstance(rule, int):
             judge.values(torch.cat([half.outputs[index] for half in halves], rule), index)
@@ -134,7 +148,7 @@ def _probe(
         raise _Disagreement(MIXES)
     linear = bool(known and known.linear)
     if seed and not known:
-        scaled = trial.run(call, guess, indices[:size], 4.0 if whole.trace.float16 else 4096.0)
+        scaled = run(indices[:size], 4.0 if whole.trace.float16 else 4096.0)
         linear = _Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
     cost = _cost(call, whole, rules, total)
     if call.anatomy.is_custom:
@@ -334,7 +348,9 @@ def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: in
     pairs = zip(whole.outputs, rules, strict=True)
     outputs = [value.nbytes for value, rule in pairs if isinstance(rule, int)]
     peak = whole.trace.peak[True]
-    if trained and not whole.leaf_sizes:  # the trial kept no activations
+    if trained and (
+        whole.offload or not whole.leaf_sizes
+    ):  # the trial kept no activations on the device
         peak += whole.saved
     return Cost(
         whole.trace.peak[False] + trained * (sum(sizes) + max(sizes)),

@@ -1,4 +1,4 @@
-"""Saves memory without cutting the batch: blocks keep only their inputs, and run again later."""
+"""Chooses the blocks or parts of a model, and routes their calls through the engine."""
 
 from __future__ import annotations
 
@@ -10,20 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint
 
-from jupyter_gpu.fitting import host, internals, precision, tree
+from jupyter_gpu.fitting import internals
 from jupyter_gpu.fitting.anatomy import anatomy_of
-from jupyter_gpu.fitting.call import Call
-from jupyter_gpu.fitting.errors import refuse
+from jupyter_gpu.fitting.block import recomputed
 from jupyter_gpu.fitting.undo import Replaced, Undo
 
 Runner = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _CHEAP_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.PReLU)
-
-
-class StartOver(Exception):
-    """A block turned out to change its input. The next attempt leaves it alone."""
 
 
 def layers(module: nn.Module) -> int:
@@ -139,38 +134,6 @@ def is_block(module: nn.Module, size: float) -> bool:
     return keeps_more and layers(module) <= size and not works_in_place(module)
 
 
-def recomputed(
-    module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    call = Call(module, anatomy_of(module), "forward", forward, args, kwargs)
-    call.remember(call.anatomy.is_new(module))
-    others = {i: leaf for i, leaf in enumerate(call.leaves) if not isinstance(leaf, Tensor)}
-    count = len(call.leaves)
-    marks: list[list[Tensor]] = []
-
-    def block(*tensors: Tensor) -> Any:
-        if not marks:
-            result = call.original()
-            marks.append(_fingerprints(result))
-            return result
-        given = iter(tensors)
-        leaves = [others[i] if i in others else next(given) for i in range(count)]
-        again_args, again_kwargs = tree.build(call.shape, leaves)
-        with call.aside(), call.settings.applied():
-            result = forward(*again_args, **again_kwargs)
-        _verify(call, marks[0], _fingerprints(result))
-        return result
-
-    with set_checkpoint_early_stop(False):
-        result = checkpoint(block, *call.tensors, use_reentrant=False, preserve_rng_state=False)
-    if call.finish()[1]:
-        raise StartOver
-    call.bind([])
-    return result
-
-
 def without_reentry() -> Undo:
     """Within it, reentrant checkpoints, which hide their weights from the graph, are ordinary."""
     kind: Any = torch.utils.checkpoint.CheckpointFunction
@@ -183,24 +146,3 @@ def without_reentry() -> Undo:
 
     stand_in = SimpleNamespace(apply=apply)
     return Replaced([(vars(torch.utils.checkpoint), "CheckpointFunction", stand_in)])
-
-
-def _fingerprints(result: Any) -> list[Tensor]:
-    tensors = [t.detach() for t in tree.tensors_in(result) if host.is_dense(t) and t.requires_grad]
-    with torch.no_grad():
-        return [
-            torch.cat([t.mean().reshape(1), t[(slice(-1, None),) * (t.dim() - 1)].flatten()[:64]])
-            for t in tensors
-        ]
-
-
-def _verify(call: Call, then: list[Tensor], now: list[Tensor]) -> None:
-    allowed = precision.tolerance(precision.coarsest(now))
-    if len(then) != len(now) or any(
-        map(lambda a, b: precision.distance(a, b) > allowed, now, then)
-    ):
-        raise refuse(
-            None,
-            f"{call.name} gave another result when it was recomputed for the backward. Its forward "
-            "draws from a generator of its own, or reads something that has changed since.",
-        )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import graph, host, internals, losses, memory, redo, rows, tape
+from jupyter_gpu.fitting import block, graph, host, internals, losses, memory, redo, rows, tape
 from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.errors import clear_frames, forget, has_tag, is_oom, reason_of, refuse
 from jupyter_gpu.fitting.fitter import MOST_ATTEMPTS, Fitter
@@ -103,8 +103,7 @@ class Rescue:
             threaded = isinstance(entry.call.module, nn.DataParallel)
             spare = {s.tensor.grad_fn for s in entry.inputs if isinstance(s, Held)}
             graph.drop(outputs[entry], 0 if threaded else entry.call.since, spare, freed)
-            self._budget.drop(entry.call.since, entry.until)
-            entry.dropped = True
+            self._drop_packed(entry, freed)
         self._warn_of_kept_graphs(calls)
         for entry in calls:
             if entry.plan is PLAIN:
@@ -270,8 +269,13 @@ class Rescue:
         since = min(call.since for call in calls_in(entries))
         graph.drop([root.grad_fn for root in roots], since, spare, freed)
         for call in calls_in(entries):
-            self._budget.drop(call.call.since, call.until)
-            call.dropped = True
+            self._drop_packed(call, freed)
+
+    def _drop_packed(self, entry: ModelCall, freed: graph.Freed) -> None:
+        """What was saved through the engine's own hooks is out of the graph's reach."""
+        self._budget.drop(entry.call.since, entry.until)
+        block.drop(entry.call.since, entry.until, freed)
+        entry.dropped = True
 
     def _held(self, entries: list[Entry]) -> int:
         outputs = (ref() for call in calls_in(entries) for ref in call.outputs)

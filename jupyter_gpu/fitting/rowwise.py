@@ -35,7 +35,7 @@ _REDUCING = _functions("sum mean")
 _MEAN = _functions("mean")
 KNOWN = _RESHAPING | _MOVING | _POINTWISE | _ALONG_AN_AXIS | _REDUCING | set(losses.STOCK)
 KEEP_DTYPE = _RESHAPING | _MOVING | _functions("contiguous float double to detach clone")
-ENDS = _REDUCING | set(losses.STOCK)
+DETACHING = _functions("detach")
 
 
 class Spread(NamedTuple):

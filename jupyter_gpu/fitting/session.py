@@ -226,6 +226,8 @@ class Session:
                 result = function(*args, **kwargs)
             except RuntimeError as error:
                 result = self._retry(function, args, kwargs, entry, error, collectives)
+            if args and (entry is None or function in tape.THROUGH_DATA):
+                tape.watch_data(function, args[0], result, kwargs)
             if entry is not None and not entry.released:
                 entry.is_scalar = type(result) is Tensor and not result.dim()
                 if internals.collectives_so_far() != collectives:

@@ -45,6 +45,7 @@ class Split(Job):
         self.head: Piece | None = None  # the first cut, if it has run ahead
         self._planner = planner
         self._statistics = call.running_statistics()
+        self._writes: list[bool] | None = None
         self._draws: dict[Cut, Draws] = {}
         self._first: trial.Result | None = None  # without its tensors
         self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
@@ -63,11 +64,13 @@ class Split(Job):
     def run(self, inputs: list[Any], cut: Cut) -> list[Tensor]:
         call, layout = self.call, self.layout
         call.snapshot.restore()
+        before = self._buffers()
         draws = self._draws.setdefault(cut, Draws(call.draws.sources))
         draws.restore()  # also in the first pass: cuDNN reseeds its dropout when the state is set
         eager: AbstractContextManager[Any] = call.uncompiled() if layout.terms else nullcontext()
         with call.settings.applied(), eager, self._planner.surroundings(call, self.plan):
             result = trial.evaluate(call, inputs, layout.guess, id if layout.terms else None)
+        self._check_writes(before)
         self.drew = self.drew or draws.moved()
         if unforeseen := call.snapshot.changes().keys() - layout.state:
             raise CannotSplit(f"its forward sets {min(unforeseen)[1]!r}")
@@ -75,6 +78,18 @@ class Split(Job):
         outputs = [result.leaves[index] for index in self._kept]
         outputs += [part for term in result.terms for part in (term.total, term.divisor)]
         return outputs + [buffer * (cut.size / cut.rows) for buffer in self._statistics]
+
+    def _buffers(self) -> list[tuple[Tensor, int]]:
+        custom = self.call.snapshot.buffers_now() if self.call.anatomy.is_custom else ()
+        return [(buffer, internals.version(buffer)) for _, buffer in custom]
+
+    def _check_writes(self, before: list[tuple[Tensor, int]]) -> None:
+        """Every cut starts from the same buffers, so all must change them in the same way."""
+        pairs = zip(self._buffers(), before, strict=False)
+        writes = [new is not old or now != then for (new, now), (old, then) in pairs]
+        if self._writes not in (None, writes):
+            raise CannotSplit("its forward changes a buffer for some rows only")
+        self._writes = writes
 
     def _check(self, result: trial.Result) -> None:
         rules = self.layout.rules

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jupyter_gpu.fitting import ambient, host, internals, tree
 from jupyter_gpu.fitting.ambient import Draws, Settings
@@ -25,6 +26,9 @@ from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site
 _LABEL = "jupyter_gpu"
 _DRAWING = ("dropout", "gumbel", "rrelu", "attention", "bernoulli", "normal", "lstm", "gru")
 _IN_PLACE = re.compile(r"__(setitem|i(add|sub|mul|div|truediv|pow))__")
+_DATA: Any = Tensor.data
+THROUGH_DATA = (_DATA.__get__, _DATA.__set__)
+_data_of: Any = WeakIdKeyDictionary()  # for each result of `.data`, the entry that made its tensor
 _order = itertools.count()
 
 
@@ -245,6 +249,26 @@ class WatchedHook:
             result is None and gradient is not None and internals.version(gradient) == version
         )
         return result
+
+
+def watch_data(function: Any, first: Any, result: Any, kwargs: dict[str, Any]) -> None:
+    """A change through `.data` leaves no trace in a version, so it is noted as it is made."""
+    if not isinstance(first, Tensor) or type(first) is Lazy:
+        return
+    label = None
+    if function in THROUGH_DATA:
+        label = label_of(first)
+        if result is not None:
+            if label:
+                _data_of[result] = weakref.ref(label.entry)
+            return
+    entry = label.entry if label else None
+    if changes_in_place(getattr(function, "__name__", ""), kwargs):
+        base = internals.base_of(first)
+        reference = _data_of.get(first if base is None else base)
+        entry = reference() if reference else None
+    if entry:
+        entry.flaw = "a tensor was changed through `.data`"
 
 
 def rearm(hooks: dict[int, Any] | None) -> None:

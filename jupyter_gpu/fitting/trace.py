@@ -8,7 +8,7 @@ import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from jupyter_gpu.fitting.errors import CannotSplit
 from jupyter_gpu.fitting.losses import Traced
 from jupyter_gpu.fitting.tree import tensors_in
 
+_T = TypeVar("_T")
 _ACROSS_AN_AXIS = re.compile(
     r"(nan)?(sum|mean|median)|prod|(a|arg|cum)?(min|max)|aminmax|any|all|(var|std)(_mean)?|mode"
     r"|(linalg_vector_)?norm|log(cum)?sumexp|kthvalue|count_nonzero|_(log_|safe_)?softmax"
@@ -103,13 +104,13 @@ class Trace(internals.TorchDispatchMode):
         for tensor, values in reversed(self.written):
             host.overwrite(tensor, values)
 
-    def unseen(self, function: Callable[..., None]) -> Callable[..., None]:
+    def unseen(self, function: Callable[..., _T]) -> Callable[..., _T]:
         """The function, with its operators left out of the trace."""
 
-        def call(*args: Any) -> None:
+        def call(*args: Any) -> _T:
             self._watching = False
             try:
-                function(*args)
+                return function(*args)
             finally:
                 self._watching = True
 

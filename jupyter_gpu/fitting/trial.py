@@ -68,6 +68,7 @@ class Trial:
 
     rows: int
     trace: Trace
+    offload: bool
     shape: tree.Shape = 0
     outputs: list[Any] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
@@ -86,10 +87,15 @@ class Trial:
 
 
 def run(
-    call: Call, guess: rows.Guess, indices: list[int], seed: float = 0.0, jitter: bool = False
+    call: Call,
+    guess: rows.Guess,
+    indices: list[int],
+    seed: float = 0.0,
+    jitter: bool = False,
+    offload: bool = False,
 ) -> Trial:
     """With a `seed`, goes on to a backward from fixed gradients of about that size."""
-    trial = Trial(len(indices), Trace(jitter))
+    trial = Trial(len(indices), Trace(jitter), offload)
     with torch.inference_mode(False), call.aside(), call.uncompiled(), without_reentry():
         leaves = call.inputs()
         inputs = [rows.pick(x, axis, indices) for x, axis in zip(leaves, guess.axes, strict=True)]
@@ -113,16 +119,18 @@ def _run(trial: Trial, call: Call, guess: rows.Guess, inputs: list[Any], seed: f
     trace = trial.trace
     saved: dict[tuple[int, int], int] = {}
 
-    def pack(tensor: Tensor) -> Tensor | None:
+    def pack(tensor: Tensor) -> Tensor | host.Parked | None:
         if host.is_dense(tensor) and trace.origin(tensor).rows:
             size = host.counted_bytes(tensor)
             saved[trace.origin(tensor).serial, size] = size
+            if trial.offload and not host.overlaps(tensor):
+                return trace.unseen(host.Parked)(tensor)
         return tensor.detach() if seed else None
 
-    def unpack(kept: Tensor | None) -> Tensor:
+    def unpack(kept: Tensor | host.Parked | None) -> Tensor:
         if kept is None:
             raise graph.Dropped
-        return kept
+        return kept.fetch() if isinstance(kept, host.Parked) else kept
 
     since = internals.next_sequence_number()
     with Undo(lambda: internals.remove_dispatch_mode(trace)), _row_by_row(call, trial):
