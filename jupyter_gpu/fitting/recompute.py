@@ -79,9 +79,17 @@ def run_in_order(steps: list[nn.Module], input: Any) -> Any:
 
 
 def overriding(
-    root: nn.Module, size: float, choose: Callable[[nn.Module], bool], runner: Runner
+    root: nn.Module,
+    size: float,
+    choose: Callable[[nn.Module], bool],
+    runner: Runner,
+    spare: float = 0,
 ) -> Replaced:
-    """Within it, the outermost modules below `root` that are chosen run through `runner`."""
+    """Within it, the outermost modules below `root` that are chosen run through `runner`.
+
+    The last ones, up to `spare` layers, are left alone.
+    """
+    chosen: list[nn.Module] = []
     changes: dict[int, Any] = {}
 
     def override(module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -96,12 +104,16 @@ def overriding(
                 continue
             callable_ = type(part).forward is not nn.Module.forward
             if callable_ and not anatomy_of(part).runs_once() and choose(part):
-                wrapped = functools.partial(through_runner, part, part.forward)
-                override(part, functools.update_wrapper(wrapped, part.forward))
+                chosen.append(part)
             else:
                 below(part)
 
     below(root)
+    while len(chosen) > 2 and (spare := spare - layers(chosen[-1])) >= 0:
+        chosen.pop()
+    for part in chosen:
+        wrapped = functools.partial(through_runner, part, part.forward)
+        override(part, functools.update_wrapper(wrapped, part.forward))
     return Replaced(list(changes.values()))
 
 
@@ -123,9 +135,9 @@ def worth_splitting(module: nn.Module) -> bool:
 
 
 def blocks(root: nn.Module) -> Replaced:
-    """Within it, the root's blocks are recomputed in the backward."""
+    """Within it, the root's blocks are recomputed, but for the last: the backward starts there."""
     size = block_size(root)
-    return overriding(root, size, lambda module: is_block(module, size + 2), recomputed)
+    return overriding(root, size, lambda module: is_block(module, size + 2), recomputed, size + 2)
 
 
 def is_block(module: nn.Module, size: float) -> bool:

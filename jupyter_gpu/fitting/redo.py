@@ -67,7 +67,8 @@ class Redo:
         self._pairs: list[tuple[Tensor, Tensor]] = []  # what the user holds, and its new value
         self.ran_whole = False
 
-    def run(self, targets: list[Ref | Held]) -> list[Tensor]:
+    def run(self, targets: list[Ref | Held], real: bool) -> list[Tensor]:
+        """Unless they are to be `real`, large targets may come back as placeholders."""
         last_use = {x: entry for entry in self._entries for x in entry.inputs if type(x) is Ref}
         wanted = {target for target in targets if type(target) is Ref}
         with ExitStack() as stack:
@@ -81,7 +82,8 @@ class Redo:
                     if type(source) is Ref and last_use[source] is entry and source not in wanted:
                         self._values.pop(source, None)
             self._fitter.settle()
-            found: list[Tensor] = lazy.real([self._value(target) for target in targets])
+            found: list[Tensor] = [self._value(target) for target in targets]
+            found = lazy.real(found) if real else found
         self._values.clear()
         return found
 
@@ -135,6 +137,7 @@ class Redo:
         ]
         pairs = [(old, new) for old, new in pairs if old.is_floating_point()]
         eps = max(
+            0.0,
             precision.coarsest(old for old, _ in pairs),
             *(layout.eps if layout else 0.0 for layout in layouts),
             *(torch.finfo(dtype).eps for dtype in reduced),

@@ -15,6 +15,7 @@ from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.errors import clear_frames, forget, has_tag, is_oom, reason_of, refuse
 from jupyter_gpu.fitting.fitter import MOST_ATTEMPTS, Fitter
 from jupyter_gpu.fitting.journal import Journal, Where
+from jupyter_gpu.fitting.lazy import Lazy
 from jupyter_gpu.fitting.memory import Shortage
 from jupyter_gpu.fitting.sizing import PLAIN, Thrift
 from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref, Tape
@@ -158,7 +159,7 @@ class Rescue:
         if entry is not None:
             entry.is_scalar, entry.outputs = True, [lambda: None]  # type: ignore[list-item]
             entries = tape.closure([Ref(entry, 0)])
-            if entry.function in losses.STOCK and redo.ends_in_known_loss(entries):
+            if not entry.in_place and redo.ends_in_known_loss(entries):
                 for call in calls_in(entries):
                     call.site.spill = call.dropped = True
                     call.site.early = call.site.early is not None or None
@@ -166,7 +167,8 @@ class Rescue:
                 result: Any = self.from_tape(
                     entries, [], [Ref(entry, 0)], lambda new, _: new[0], None
                 )
-                entry.released = True  # the result has a graph of its own, not the dropped one
+                # A loss has a graph of its own now. A placeholder stays on the tape.
+                entry.released, entry.outputs = type(result) is not Lazy, []
                 return cast(_T, result)
         raise error
 
@@ -203,7 +205,7 @@ class Rescue:
             inexact_runs = self._journal.inexact_runs
             try:
                 with self._without_outputs(entries):
-                    new = again.run(targets)
+                    new = again.run(targets, real=bool(roots))
                     changed |= self._reconcile(again, roots, new, inexact_runs)
                     with torch.autograd.set_multithreading_enabled(False):
                         result = finish(new, changed)
