@@ -1,6 +1,6 @@
 """Many kinds of training code, each run plain and under fitbatch, must see the same values.
 
-Each kind runs in one scenario. Set EVERY_SCENARIO=1 for all four, which takes a few minutes.
+Most kinds run in one scenario. Set EVERY_SCENARIO=1 for all in all four, which takes minutes.
 """
 
 import functools
@@ -18,6 +18,7 @@ RUNS = [
     (name, scenario)
     for name, kind in KINDS.items()
     for scenario in (SCENARIOS if os.environ.get("EVERY_SCENARIO") else [kind.scenario])
+    if scenario
 ]
 
 

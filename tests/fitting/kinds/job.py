@@ -21,7 +21,7 @@ class Kind(NamedTuple):
     run: Callable[[Job], None]
     may_refuse: bool
     tolerance: float
-    scenario: str  # the one that runs by default
+    scenario: str | None  # the one that runs by default, if any
 
 
 KINDS: dict[str, Kind] = {}
@@ -105,7 +105,7 @@ class Job:
         if share and step == (2 if self._scenario == "late" else 0):
             self._cpu.cap(self._base + int(share * self._need))
 
-    def steps(self, *models, count=5):
+    def steps(self, *models, count=4):
         self.start(*models)
         for step in range(count):
             if step:

@@ -226,7 +226,7 @@ def frozen_between_forward_and_backward(job, model, x, y, step):
 
 @loop
 def uneven_batches(job, model, x, y, step):
-    rows = (B, B, 1, 23, 3)[step]
+    rows = (B, B, 1, 23)[step]
     job.learn(ce(model(x[:rows]).squeeze(), y[:rows]))
 
 

@@ -169,6 +169,11 @@ LOSSES = {
 }
 
 
+INSIDE_BY_DEFAULT = """smoothed_weighted soft_targets time_major boolean_index none_times_mask rmse
+    huber_sum_by_len two_terms first_rows dice summed_in_place if_any_token nan_guard by_token_count
+    by_rare_positives halved_when_large balanced_classes""".split()  # noqa: SIM905
+
+
 def register(name, loss):
     @kind(name=f"outside_{name}", may_refuse=loss in OUT_OF_SIGHT)
     def outside(job):
@@ -177,7 +182,7 @@ def register(name, loss):
             x, y = batch()
             job.learn(loss(model(x), y, padding()))
 
-    @kind(name=f"inside_{name}")
+    @kind(name=f"inside_{name}", scenario="micro" if name in INSIDE_BY_DEFAULT else None)
     def inside(job):
         model = Net(lambda self, x, y, mask: {"loss": loss(self.body(x), y, mask)})
         for _ in job.steps(model):
