@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from jupyter_gpu.fitting import contents, internals
 from jupyter_gpu.fitting.ambient import GENERATORS
-from jupyter_gpu.fitting.undo import Removed, Undo
 
 _values = methodcaller("values")
 _LIBRARY_HOOKS = ("torch.nn.utils", "transformers.", "accelerate.", "peft.")
@@ -54,6 +53,7 @@ class Anatomy:
         self._inner_hooks = [d for m in self.descendants for d in internals.hooks_of(m)]
         if self.descendants:
             self._inner_hooks += internals.global_hooks()
+        self.hook_homes = [*internals.hooks_of(root), *self._inner_hooks]
         self.inner_attributes = [vars(module) for module in self.descendants]
         self.root_is_custom = not _is_stock(root)
         self.inner_custom = [vars(m) for m in self.descendants if not _is_stock(m)]
@@ -130,15 +130,6 @@ class Anatomy:
     def runs_once(self) -> bool:
         """Whether something inside it would notice a second run."""
         return self._has_iterator or self.has_inner_hooks()
-
-    def without_hooks(self) -> Undo:
-        """Within it, hooks that the user has added since a call do not see that call's reruns."""
-        homes = (
-            [*self._own_hooks, *self._inner_hooks]
-            if self.has_own_hooks() or self.has_inner_hooks()
-            else []
-        )
-        return Removed([(home, key) for home in homes for key in home if _is_users(home[key])])
 
     def has_collectors(self) -> bool:
         """Whether hooks inside it add to a list that an enclosing Hugging Face model returns."""

@@ -151,6 +151,9 @@ def forget(error: BaseException | None) -> None:
 def clear_frames(error: BaseException) -> None:
     """Lets go of the variables of every finished frame that the error passed through."""
     for link in chain(error):
-        traceback.clear_frames(link.__traceback__)
         for frame, _ in traceback.walk_tb(link.__traceback__):
+            try:
+                frame.clear()
+            except RuntimeError:  # still running; a copy of its variables would hold the error
+                continue
             _ = frame.f_locals  # before Python 3.13 a copy lingers until it is read again

@@ -158,6 +158,8 @@ class Fitter:
             hints.parent.parts_room = shortage.room
         if plan.is_stopgap:
             return True
+        if plan.early and site.early is not None:
+            site.early = True  # it was never taken, rather than left unused
         if (
             hints.parent
             and plan.layout
@@ -243,8 +245,6 @@ class Fitter:
             if self._budget.active:
                 stack.enter_context(self._budget.around(call.devices()))
             stack.enter_context(recompute.without_reentry())
-            if plan.cuts:
-                stack.enter_context(call.anatomy.without_hooks())
             if plan.thrift != "none":
                 stack.enter_context(call.uncompiled())
             if plan.thrift.endswith("offload"):

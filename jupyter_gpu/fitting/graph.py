@@ -65,8 +65,8 @@ class Freed:
         self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
 
     def note(self, tensor: Tensor) -> None:
-        if host.is_dense(tensor):
-            storage = tensor.untyped_storage()
+        # What NumPy owns cannot be resized, and is on the host.
+        if host.is_dense(tensor) and (storage := tensor.untyped_storage()).resizable():
             self._storages[storage.data_ptr()] = weakref.ref(storage), storage.nbytes()
 
     def total(self) -> int:

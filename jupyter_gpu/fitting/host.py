@@ -139,6 +139,11 @@ class Offload(torch.autograd.graph.saved_tensors_hooks):
         last: list[Any] = [None, lambda: None]  # one layer's output is often the next one's input
 
         def pack(tensor: Tensor) -> Tensor | Parked:
+            if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_weight(
+                tensor
+            ):
+                with internals.as_plain_tensors():  # a subclass that only carries metadata
+                    tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
             small = not is_dense(tensor) or tensor.nbytes < _WORTH_MOVING
             if small or is_weight(tensor) or overlaps(tensor):
                 return tensor.detach()

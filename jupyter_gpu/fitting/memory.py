@@ -43,8 +43,7 @@ def release(error: BaseException, since: int | None, freed: graph.Freed) -> None
     """Frees what the failed attempt's frames hold, and the graph that it built `since`."""
     tensors = [
         tensor
-        for link in errors.chain(error)
-        for frame, _ in list(traceback.walk_tb(link.__traceback__))[1:]
+        for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]  # the first is running
         for value in list(frame.f_locals.values())
         if isinstance(value, Tensor) or (type(value) in (tuple, list, dict) and len(value) < 999)
         for tensor in tree.tensors_in(value, depth=2)

@@ -161,7 +161,7 @@ class Site:
                     # The loss's gradient: counted where a replay could not change its cuts.
                     joined += cost.main_output * (spill + (layout.random or layout.batchnorm))
                 room = self._usable(counted) + (0 if early else self.old_gradients)
-                loss = cost.main_output if fused and not layout.terms else 0
+                loss = 2 * cost.main_output if fused and not layout.terms else 0
                 per_row = (cost.peak + self.workspace + loss) * width
                 fit = (room - cost.fixed - joined * work) / per_row
             return max(1, int(min(fit, self.ceiling / width, count)))

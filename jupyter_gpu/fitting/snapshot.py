@@ -44,7 +44,7 @@ class _Released:
 
 
 class Snapshot:
-    """Training flags, frozen weights, buffers, and the attributes of custom modules."""
+    """Training flags, weights, hooks, buffers, and the attributes of custom modules."""
 
     __slots__ = (
         "_anatomy",
@@ -53,6 +53,7 @@ class Snapshot:
         "_containers",
         "_copies",
         "_flags",
+        "_hooks",
         "_root",
         "_trained",
         "_weights",
@@ -64,6 +65,7 @@ class Snapshot:
         self._flags = [vars(root).get("training"), *map(_training, anatomy.inner_attributes)]
         self._attributes: list[dict[str, Any]] = []
         self._containers: dict[tuple[int, str], Contents] = {}
+        self._hooks = {id(home): home.copy() for home in filter(None, anatomy.hook_homes)}
         self._weights = values_of(anatomy.weight_homes)
         self._trained = [weight is not None and weight.requires_grad for weight in self._weights]
         self._buffers: list[tuple[Any, str, Tensor | None, int]] = []
@@ -142,8 +144,18 @@ class Snapshot:
         for container in self._containers.values():
             container.restore()
         self._restore_weights()
+        self._restore_hooks()
         if buffers:
             self._restore_buffers()
+
+    def _restore_hooks(self) -> None:
+        """A forward may install hooks on its first run, and the user may add some after it."""
+        homes = self._anatomy.hook_homes
+        for home in homes if self._hooks else filter(None, homes):
+            then = self._hooks.get(id(home), {})
+            if (home or then) and not unchanged(home, then):
+                home.clear()
+                home.update(then)
 
     def _restore_weights(self) -> None:
         """Which ones there are, as functional_call swaps them, and which of them are frozen."""

@@ -52,25 +52,6 @@ class Replaced(Undo):
             home[key] = new
 
 
-class Removed(Undo):
-    """Takes entries out of dictionaries for a while, and keeps their order."""
-
-    def __init__(self, places: list[tuple[dict[Any, Any], Any]]) -> None:
-        self._places = places
-        super().__init__(functools.partial(_refill, [(home, dict(home)) for home, _ in places]))
-
-    def __enter__(self) -> None:
-        super().__enter__()
-        for home, key in self._places:
-            home.pop(key, None)
-
-
-def _refill(before: list[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
-    for home, entries in before:
-        home.clear()
-        home.update(entries)
-
-
 def _put_back(changes: list[tuple[MutableMapping[str, Any], str, Any, Any]]) -> None:
     for home, key, old, new in reversed(changes):
         if home.get(key, _MISSING) is new:

@@ -180,7 +180,7 @@ def sharpness_aware(job, model, x, y, step):
     job.learn(ce(model(x), y))
 
 
-@loop(scenario="edge")
+@loop(scenario="edge", may_refuse=True)  # the second call's weights are off the tape
 def inner_step_of_meta_learning(job, model, x, y, step):
     weights = dict(model.named_parameters())
     gradients = torch.autograd.grad(ce(model(x), y), list(weights.values()), create_graph=True)
@@ -423,7 +423,7 @@ def forward_mode_derivative(job, model, x, y, step):
         job.see(tangent=[] if tangent is None else tangent)
 
 
-@loop(scenario="edge")
+@loop(scenario="edge", may_refuse=True)  # what is saved on the CPU counts against this cap
 def anomaly_detection_and_saved_on_cpu(job, model, x, y, step):
     with torch.autograd.set_detect_anomaly(step == 2), torch.autograd.graph.save_on_cpu():
         job.learn(ce(model(x), y))

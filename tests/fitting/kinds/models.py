@@ -224,7 +224,7 @@ def checkpointed_reentrant(self, x):
     return self.body[6:](checkpoint(self.body[1:6], self.body[0](x), use_reentrant=True))
 
 
-@forward(scenario="tight")
+@forward(scenario="tight", may_refuse=True)  # the norm needs the whole batch's gradient
 def gradient_clipped_by_hook(self, x):
     hidden = self.body[:4](x)
     if hidden.requires_grad:
