@@ -73,7 +73,7 @@ class Freed:
         return sum(size for storage, size in self._storages.values() if storage() is None)
 
 
-def _dropped(_: object) -> NoReturn:
+def _dropped(*_: object) -> NoReturn:
     raise Dropped
 
 
@@ -87,6 +87,14 @@ def drop(roots: Iterable[Node], since: int, spare: Collection[Node], freed: Free
         internals.replace_saved(node, freed.note, _dropped)
         if forget := getattr(node, "forget_gradients", None):
             forget(freed)
+
+
+def drop_checkpoints(spans: list[range], freed: Freed) -> None:
+    """Frees the inputs of the user's checkpoints that were made within these sequence numbers."""
+    if spans:
+        internals.empty_checkpoints(
+            lambda n: any(n in span for span in spans), freed.note, _dropped
+        )
 
 
 class Sinks(ExitStack):

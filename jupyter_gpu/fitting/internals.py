@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from operator import attrgetter
@@ -132,6 +134,26 @@ def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[A
             for one in saved if isinstance(saved, tuple | list) else (saved,):
                 with suppress(RuntimeError, AttributeError):
                     one.register_hooks(pack, unpack)
+
+
+def empty_checkpoints(
+    is_doomed: Callable[[int], bool], note: Callable[[Tensor], None], fail: Callable[..., Any]
+) -> None:
+    """Frees what torch.utils.checkpoint keeps off the graph, by its inputs' sequence numbers."""
+    kind = getattr(sys.modules.get("torch.utils.checkpoint"), "_CheckpointFrame", None)
+    for frame in gc.get_referrers(kind) if kind else ():
+        if type(frame) is not kind:
+            continue
+        saver = getattr(frame, "input_saver", None)  # in older releases
+        inputs = [x for x in (saver, *getattr(frame, "saved_args", ())) if isinstance(x, Tensor)]
+        if any(x.grad_fn and is_doomed(sequence_number(x.grad_fn)) for x in inputs):
+            for tensor in (*inputs, *(t for d in frame.recomputed.values() for t in d.values())):
+                note(tensor)
+            if saver is not None:
+                replace_saved(saver.grad_fn, note, fail)
+            frame.saved_args, frame.recompute_fn = [], fail
+            frame.recomputed.clear()
+            frame.is_recomputed.clear()
 
 
 def function_base() -> type:

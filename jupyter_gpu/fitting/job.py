@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Job:
     eps: float
     name: str
     weights: Sequence[Tensor] = ()  # every leaf that it is expected to use
+
+    lasting: Collection[int] | None = None  # the ids of the only leaves that outlive a cut
 
     @functools.cached_property
     def trained(self) -> list[bool]:
@@ -72,7 +74,7 @@ class Extension(Job):
     def __init__(self, base: Job) -> None:
         self.base, self.eps, self.name = base, base.eps, base.name
         self.inputs, self.axes = base.inputs, base.axes
-        self.weights = base.weights
+        self.weights, self.lasting = base.weights, base.lasting
 
     @property
     def cuts(self) -> list[Cut]:  # type: ignore[override]

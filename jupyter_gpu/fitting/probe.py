@@ -60,6 +60,7 @@ class Layout:
     batchnorm: bool
     random: bool
     float16: bool
+    leaves: frozenset[int] | None  # the ids of outside ones, if the forward also makes its own
     counts: bool  # whether the forward keeps a count, on which anything may depend
     linear: bool  # whether the backward may start from any multiple of the true gradient
 
@@ -95,7 +96,7 @@ def probe(call: Call, known: Layout | None, affordable: Callable[[Cost], int]) -
             else:
                 text = f"{type(error).__name__}: {error}".splitlines()[0][:120]
                 reasons.append(f"it fails on a part of the batch ({text})")
-            final = isinstance(error, CannotSplit) and not isinstance(error, _Disagreement)
+            final = is_oom(error) or type(error) is CannotSplit
             clear_frames(error)
         if final:
             break
@@ -163,6 +164,7 @@ def _probe(
         whole.batchnorm,
         whole.random,
         whole.trace.float16,
+        frozenset(whole.gradients) if whole.makes_leaves else None,
         whole.counts,
         linear,
     )

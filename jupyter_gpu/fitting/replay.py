@@ -81,7 +81,7 @@ def _survey(done: Pass, piece: Piece) -> list[Tensor]:
     for leaf in graph.leaves_of(piece.outputs, piece.since):
         if id(leaf) in positions:
             done.reached.add(positions[id(leaf)])
-        else:
+        elif done.job.lasting is None or id(leaf) in done.job.lasting:
             done.leaves[id(leaf)] = leaf
             leaves.append(leaf)
     inputs = [i for i, x in enumerate(piece.inputs) if getattr(x, "requires_grad", False)]

@@ -104,7 +104,7 @@ class Rescue:
             threaded = isinstance(entry.call.module, nn.DataParallel)
             spare = {s.tensor.grad_fn for s in entry.inputs if isinstance(s, Held)}
             graph.drop(outputs[entry], 0 if threaded else entry.call.since, spare, freed)
-            self._drop_packed(entry, freed)
+        self._drop_packed(calls, freed)
         self._warn_of_kept_graphs(calls)
         for entry in calls:
             if entry.plan is PLAIN:
@@ -270,14 +270,16 @@ class Rescue:
         spare = {s.tensor.grad_fn for e in entries for s in e.inputs if isinstance(s, Held)}
         since = min(call.since for call in calls_in(entries))
         graph.drop([root.grad_fn for root in roots], since, spare, freed)
-        for call in calls_in(entries):
-            self._drop_packed(call, freed)
+        self._drop_packed(calls_in(entries), freed)
 
-    def _drop_packed(self, entry: ModelCall, freed: graph.Freed) -> None:
-        """What was saved through the engine's own hooks is out of the graph's reach."""
-        self._budget.drop(entry.call.since, entry.until)
-        block.drop(entry.call.since, entry.until, freed)
-        entry.dropped = True
+    def _drop_packed(self, calls: list[ModelCall], freed: graph.Freed) -> None:
+        """What was saved through hooks is out of the graph's reach."""
+        custom = [c for c in calls if c.call.anatomy.is_custom and not (c.plan.cuts or c.dropped)]
+        graph.drop_checkpoints([range(c.call.since, c.until) for c in custom], freed)
+        for entry in calls:
+            self._budget.drop(entry.call.since, entry.until)
+            block.drop(entry.call.since, entry.until, freed)
+            entry.dropped = True
 
     def _held(self, entries: list[Entry]) -> int:
         outputs = (ref() for call in calls_in(entries) for ref in call.outputs)

@@ -40,6 +40,8 @@ class Split(Job):
         self.name, self.eps, self.cuts = call.name, plan.layout.eps, plan.cuts
         self.inputs, self.axes = call.inputs(), list(plan.layout.guess.axes)
         self.weights, self.devices = call.weights, call.devices()
+        if plan.layout.leaves is not None:
+            self.lasting = plan.layout.leaves | set(map(id, call.weights))
         self.drew = self.is_part = False
         self.setbacks = 0  # OOMs in its replay
         self.head: Piece | None = None  # the first cut, if it has run ahead

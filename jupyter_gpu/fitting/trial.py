@@ -84,6 +84,7 @@ class Trial:
     batchnorm: bool = False
     random: bool = False
     counts: bool = False
+    makes_leaves: bool = False  # as with requires_grad_() on a frozen embedding's output
 
 
 def run(
@@ -261,6 +262,8 @@ def _differentiate(
     cut = [positions[id(x)] for x in leaves if id(x) in positions]
     cut = [index for index in cut if guess.axes[index] is not None]
     leaves = [leaf for leaf in leaves if positions.get(id(leaf)) not in cut]
+    lasting = [leaf for leaf in leaves if not trial.trace.origin(leaf).fresh]
+    trial.makes_leaves, leaves = len(lasting) < len(leaves), lasting
     trial.leaf_sizes = [leaf.numel() * leaf.element_size() for leaf in leaves]
 
     def sketch(leaf: Tensor, gradient: Tensor) -> None:
