@@ -145,7 +145,11 @@ def empty_checkpoints(
         if type(frame) is not kind:
             continue
         saver = getattr(frame, "input_saver", None)  # in older releases
-        inputs = [x for x in (saver, *getattr(frame, "saved_args", ())) if isinstance(x, Tensor)]
+        inputs = [] if saver is None else [saver]
+        for saved in getattr(frame, "saved_args", ()):
+            if isinstance(saved, _C._autograd.SavedTensor):
+                with suppress(RuntimeError):
+                    inputs.append(saved.unpack())
         if any(x.grad_fn and is_doomed(sequence_number(x.grad_fn)) for x in inputs):
             for tensor in (*inputs, *(t for d in frame.recomputed.values() for t in d.values())):
                 note(tensor)
