@@ -28,13 +28,12 @@ def kept(shell: InteractiveShell) -> dict[str, object]:
     }
 
 
-def drop_traceback(shell: InteractiveShell, error: BaseException | None = None) -> None:
-    """Frees the locals of the last traceback, and of `error`. `%debug` has nothing to show then.
+def drop_traceback(shell: InteractiveShell) -> None:
+    """Frees the locals of the last traceback. `%debug` has nothing to show then.
 
-    Safe in a `post_run_cell` callback: the cell still counts as failed. What sat in a reference
-    cycle goes at the next `gc.collect()`.
+    What sat in a reference cycle goes at the next `gc.collect()`.
     """
-    held = [error, getattr(shell.InteractiveTB, "tb", None)]
+    held = [getattr(shell.InteractiveTB, "tb", None)]
     held += [vars(sys).pop(name, None) for name in _LAST_ERROR]
     result = shell.last_execution_result
     if result is not None and not result.success:

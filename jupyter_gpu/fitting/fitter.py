@@ -20,6 +20,7 @@ from jupyter_gpu.fitting import (
     memory,
     notices,
     recompute,
+    tree,
 )
 from jupyter_gpu.fitting.anatomy import anatomy_of
 from jupyter_gpu.fitting.budget import Budget
@@ -39,6 +40,7 @@ from jupyter_gpu.fitting.planning import Hints, Planning
 from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site
 from jupyter_gpu.fitting.snapshot import Snapshot
 from jupyter_gpu.fitting.split import Split
+from jupyter_gpu.fitting.tail import Tail
 from jupyter_gpu.fitting.undo import Replaced, Undo
 
 _T = TypeVar("_T")
@@ -63,6 +65,7 @@ class Fitter:
         self._relieve = relieve
         self.has_budget = budget.limit is not None
         self.waiting: Outcome | None = None
+        self.tail = Tail()
         self.managing = False  # whether the running forward is anything but the plain one
 
     def settle(self) -> None:
@@ -189,23 +192,26 @@ class Fitter:
             notices.ran_whole(self._journal, call, plan, part=bool(hints.parent))
             return result
         finished = functools.partial(notices.ran_split, self._journal, part=bool(hints.parent))
-        outcome = Outcome(Split(call, site, plan, self), self._resume, finished)
+        job = Split(call, site, plan, self)
+        outcome = Outcome(job, self._resume, finished)
         crowded = plan.spill or site.outputs_crowd(plan.layout.cost, plan.work, 0.25)
         wanted = hints.defer if hints.defer is not None else site.defer or crowded
         if hints.parent or plan.layout.terms or plan.layout.state or not wanted:
+            if hints is _NO_HINTS and call.settings.grad and not self._budget.counts(job.devices):
+                self.tail.follow(job)
             return outcome.now()
         result = outcome.later()
         self.waiting = outcome
         return result
 
-    def _resume(self, job: Split, finish: Callable[[Split], _T]) -> _T:
+    def _resume(self, job: Split, finish: Callable[[Split], _T], adopt: Callable[[Any], _T]) -> _T:
         """Goes on with a call that returned placeholders."""
         call, head = job.call, [job]
         self.waiting = None
 
         def attempt(call: Call, site: Site, plan: Plan) -> _T:
             if not plan.cuts:
-                raise refuse(None, f"{call.name} cannot be split after all: {plan.reason}.")
+                return adopt(self._execute(_NO_HINTS, call, site, plan))
             return finish(head.pop() if head else Split(call, site, plan, self))
 
         with engagement.engaged(), call.bound_to(job.inputs):
@@ -223,6 +229,8 @@ class Fitter:
         errors.tag(error, "replay")
         freed = graph.Freed()
         memory.release(error, None, freed)
+        if self.tail.let_go(for_good=True):  # of a later call, which waits for another backward
+            return job.plan
         shortage = self.shortage(error, freed, job.devices)
         plan, site = job.plan._replace(early=False), job.site
         tightened = site.tighten(plan, shortage, in_backward=True)
@@ -271,11 +279,8 @@ class Fitter:
         results = []
         for index, (replica, args) in enumerate(zip(replicas, inputs, strict=True)):
             args = tuple(args) if isinstance(args, list | tuple) else (args,)
-            first = next(
-                iter(Call(replica, anatomy_of(replica), "", replica, args, {}).tensors), None
-            )
-            with torch.cuda.device_of(first):
-                named = kwargs[index] if kwargs else {}
+            named = kwargs[index] if kwargs else {}
+            with torch.cuda.device_of(next(tree.tensors_in((args, named)), None)):
                 results.append(self._part(parent, 0, (root, index), replica, replica, args, named))
         return results
 

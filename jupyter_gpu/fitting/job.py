@@ -34,6 +34,8 @@ class Job:
     weights: Sequence[Tensor] = ()  # every leaf that it is expected to use
 
     lasting: Collection[int] | None = None  # the ids of the only leaves that outlive a cut
+    keeps_tail = False
+    tail: Piece | None = None  # the last cut of the first pass, with its graph
 
     @functools.cached_property
     def trained(self) -> list[bool]:
@@ -50,6 +52,13 @@ class Job:
     def recover(self, error: BaseException) -> bool:
         """After an OOM in a replay: arranges for another try that needs less, if it can."""
         raise NotImplementedError
+
+    def check_unchanged(self) -> None:
+        """Refuses if a weight or an input has changed since the first pass."""
+
+    def drop_tail(self, for_good: bool = False) -> bool:
+        tail, self.tail = self.tail, None
+        return tail is not None
 
     def differentiated(self, seeds: dict[int, Tensor]) -> None:
         """Tells which outputs a backward started from."""

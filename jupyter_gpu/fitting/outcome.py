@@ -13,6 +13,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting import engagement, replay, rows
 from jupyter_gpu.fitting.ambient import Settings
+from jupyter_gpu.fitting.errors import refuse
 from jupyter_gpu.fitting.job import Extension, Piece
 from jupyter_gpu.fitting.joining import joined_form
 from jupyter_gpu.fitting.lazy import Output
@@ -22,8 +23,9 @@ from jupyter_gpu.fitting.rowwise import Spread, Step
 from jupyter_gpu.fitting.split import Split
 
 _T = TypeVar("_T")
-# Calls the function with a job, and again with a thriftier one as long as memory runs out.
-Persist = Callable[[Split, Callable[[Split], _T]], _T]
+# Calls the first function with a job, and again with a thriftier one as long as memory runs out.
+# If the call cannot be split after all, the second one gets its result.
+Persist = Callable[[Split, Callable[[Split], _T], Callable[[Any], _T]], _T]
 _SMALL_OUTPUT = 0.02  # of all outputs' bytes; these stay on the device when the others spill
 
 
@@ -68,6 +70,7 @@ class Outcome:
     def __init__(self, job: Split, persist: Persist[Any], on_done: Callable[[Split], None]) -> None:
         self._job, self._persist, self._on_done = job, persist, on_done
         self._done: replay.Pass | None = None
+        self._ran_whole = False
         self._values: dict[int, Tensor] = {}
         self._spilled: dict[int, Tensor] = {}
         self._outputs: dict[int, weakref.ref[Output]] = {}
@@ -133,6 +136,7 @@ class Outcome:
         ]
         early = None if total is None or seed is None else (total, seed)
         done, values = replay.forward(fused or job, spill, early)
+        job.check_branches()
         done.fragile = job.layout.float16
         job.commit(values)
         self._spilled = {index: values.pop(index) for index in spill}
@@ -140,14 +144,26 @@ class Outcome:
         self._on_done(job)
         return fused.value(self._values) if fused else None
 
+    def _adopt(self, first: Split, result: Any) -> None:
+        outputs = first.outputs_in(result)
+        forms = [(like.shape, like.dtype) for like, _ in self._likes.values()]
+        if outputs is None or [(x.shape, x.dtype) for x in outputs] != forms:
+            why = "returns other tensors for the whole batch than its first rows let expect."
+            raise refuse(None, f"{first.name} {why} Lower the batch size, or use --batch-size N.")
+        # Views, since a placeholder uses up the tensor that it becomes.
+        self._values = {index: x.view_as(x) for index, x in enumerate(outputs)}
+        self._ran_whole = True
+
     def settle(self, loss: tuple[Step, Settings] | None = None) -> Tensor | None:
         """Runs the call, if that is still to be done."""
-        if self._done is not None:
+        if self._done is not None or self._ran_whole:
             return None
         self._job.check_unchanged()
         if loss is None and self._job.site.defer:
             self._job.site.defer = None  # waiting was of no use
-        value: Tensor | None = self._persist(self._job, lambda job: self._run(job, loss))
+        value: Tensor | None = self._persist(
+            self._job, partial(self._run, loss=loss), partial(self._adopt, self._job)
+        )
         values, self._values = self._values, {}
         for index, reference in self._outputs.items():
             if (output := reference()) and index in values:

@@ -42,7 +42,8 @@ class Planning:
     def __init__(
         self, micro_batch: int | None, exact: bool, budget: Budget, cell: Hashable
     ) -> None:
-        self.exact, self._micro_batch, self._budget, self._cell = exact, micro_batch, budget, cell
+        self._micro_batch, self._exact = micro_batch, exact
+        self._budget, self._cell = budget, cell
         self._sites: dict[Hashable, Site] = {}
 
     def site(
@@ -122,7 +123,7 @@ class Planning:
             if call.tensors and call.tensors[0].shape[:1] == (1,):
                 raise CannotSplit(NO_ROWS) from None
             raise
-        if layout.batchnorm and self.exact:
+        if layout.batchnorm and self._exact:
             raise CannotSplit(KEEP_BATCHNORM)
         return layout
 

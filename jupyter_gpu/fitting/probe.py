@@ -21,14 +21,11 @@ from jupyter_gpu.fitting.errors import (
     reason_of,
     refuse,
 )
+from jupyter_gpu.fitting.judge import MIXES, Disagreement, Judge
 from jupyter_gpu.fitting.losses import Formula
 from jupyter_gpu.fitting.trial import Trial
 
-MIXES = "it mixes the rows of a batch"
 TOO_LARGE = "not even two rows fit"
-_NOISE_MARGIN = 8
-_LOOSEST = 0.25
-_GRADIENT_FLOOR = 0.02  # a rounding error can flip a ReLU, and with it a part of the gradient
 
 Rule = int | Literal["same", "total"]  # joined along that axis, alike in every cut, or added up
 
@@ -71,10 +68,6 @@ class Way(NamedTuple):
     size: int
     seed: float
     offload: bool = False
-
-
-class _Disagreement(CannotSplit):
-    """The rows did run apart, so this says more than an error from a wrong guess."""
 
 
 def probe(call: Call, known: Layout | None, affordable: Callable[[Cost], int]) -> Layout:
@@ -139,18 +132,18 @@ def _probe(
     _check_leaks(call, whole, halves[1])
     rules = _rules(whole, halves)
     _check_structure(whole, halves[0], rules)
-    judge = _Judge(whole, lambda: run(indices, seed, jitter=True))
+    judge = Judge(whole, lambda: run(indices, seed, jitter=True))
     for index, rule in enumerate(rules):
         if isinstance(rule, int):
             judge.values(torch.cat([half.outputs[index] for half in halves], rule), index)
     for index in range(len(whole.totals)):
         judge.total(halves[0].totals[index] + halves[1].totals[index], index)
     if not judge.gradients_match(halves, guess):
-        raise _Disagreement(MIXES)
+        raise Disagreement(MIXES)
     linear = bool(known and known.linear)
     if seed and not known:
         scaled = run(indices[:size], 4.0 if whole.trace.float16 else 4096.0)
-        linear = _Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
+        linear = Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
     cost = _cost(call, whole, rules, total)
     if call.anatomy.is_custom:
         _check_many_rows(call, guess, halves[1], indices[size:], rules, judge, affordable(cost))
@@ -186,7 +179,7 @@ def _check_leaks(call: Call, first: Trial, last: Trial) -> None:
 def _rules(whole: Trial, halves: list[Trial]) -> tuple[Rule | Formula, ...]:
     for half in halves:
         if not (tree.same(half.shape, whole.shape) and len(half.totals) == len(whole.totals)):
-            raise _Disagreement("it returns something besides tensors that depends on the batch")
+            raise Disagreement("it returns something besides tensors that depends on the batch")
         for place in half.state.keys() | whole.state.keys():
             if not _alike(half.state.get(place), whole.state.get(place)):
                 raise CannotSplit(f"its forward sets {place[1]!r} from the batch")
@@ -195,7 +188,7 @@ def _rules(whole: Trial, halves: list[Trial]) -> tuple[Rule | Formula, ...]:
         parts = [half.outputs[index] for half in halves]
         if formula := whole.formulas[index]:
             if not all(tree.same(half.formulas[index], formula) for half in halves):
-                raise _Disagreement("its loss depends on the number of rows")
+                raise Disagreement("its loss depends on the number of rows")
             rules.append(formula)
         elif isinstance(value, Tensor) and value.shape != parts[0].shape:
             sizes = zip(value.shape, parts[0].shape, strict=False)
@@ -205,10 +198,10 @@ def _rules(whole: Trial, halves: list[Trial]) -> tuple[Rule | Formula, ...]:
                 and value.shape[axes[0]] == 2 * parts[0].shape[axes[0]]
                 and value.shape[axes[0]] % whole.rows == 0
             ):  # fmt: skip
-                raise _Disagreement("its output does not have a fixed part for each row")
+                raise Disagreement("its output does not have a fixed part for each row")
             rules.append(axes[0])
         elif whole.origins[index].rows or not all(_alike(part, value) for part in parts):
-            raise _Disagreement("it returns a figure for the whole batch that is no stock loss")
+            raise Disagreement("it returns a figure for the whole batch that is no stock loss")
         else:
             rules.append("same")
     return tuple(rules)
@@ -237,7 +230,7 @@ def _check_structure(whole: Trial, half: Trial, rules: tuple[Rule | Formula, ...
     pairs = zip(whole.origins, rules, strict=True)
     origins = [origin for origin, rule in pairs if isinstance(rule, int)] + whole.loss_origins
     if read & across or any(origin.events & across for origin in origins):
-        raise _Disagreement(MIXES)
+        raise Disagreement(MIXES)
 
 
 def _check_many_rows(
@@ -246,7 +239,7 @@ def _check_many_rows(
     alone: Trial,
     indices: list[int],
     rules: tuple[Rule | Formula, ...],
-    judge: _Judge,
+    judge: Judge,
     count: int,
 ) -> None:
     """The last rows must come out the same behind many others: a capacity may only bind there."""
@@ -269,77 +262,6 @@ def _check_many_rows(
             judge.values(last, index, alone)
     for index, value in enumerate(others.totals if others else ()):
         judge.total(value + alone.totals[index], index, crowded)
-
-
-class _Judge:
-    """Compares with a trial. Beyond a tight bound, the tolerance is the noise that is measured."""
-
-    def __init__(self, reference: Trial, disturb: Callable[[], Trial]) -> None:
-        self._reference, self._disturb = reference, disturb
-        self._disturbed: Trial | None = None
-        self._base = min(precision.tolerance(reference.trace.eps), 1e-4)
-
-    def _noisy(self) -> Trial:
-        self._disturbed = self._disturbed or self._disturb()
-        return self._disturbed
-
-    def _check(self, got: Tensor, expected: Tensor, noise: Callable[[], float]) -> None:
-        gap = precision.distance(got, expected)
-        if gap <= self._base:
-            return
-        if not expected.is_floating_point() and not expected.is_complex():
-            # An argmax can fall the other way on a near tie.
-            if got.shape == expected.shape and (got != expected).double().mean() <= min(
-                50 * self._reference.trace.eps, 0.05
-            ):
-                return
-        elif gap <= min(_NOISE_MARGIN * max(noise(), self._reference.trace.eps / 2), _LOOSEST):
-            return
-        raise _Disagreement(MIXES)
-
-    def values(self, got: Tensor, index: int, other: Trial | None = None) -> None:
-        value = self._reference.outputs[index]
-        self._check(
-            got,
-            other.outputs[index] if other else value,
-            lambda: precision.distance(self._noisy().outputs[index], value),
-        )
-
-    def total(self, got: Tensor, index: int, other: Trial | None = None) -> None:
-        value = self._reference.totals[index]
-        self._check(
-            got,
-            other.totals[index] if other else value,
-            lambda: precision.distance(self._noisy().totals[index], value),
-        )
-
-    def gradients_match(self, parts: list[Trial], guess: rows.Guess) -> bool:
-        expected = _gradients([self._reference], guess)
-        got = _gradients(parts, guess)
-        sizes = sorted(float(gradient.norm()) for gradient in expected.values()) or [0.0]
-        eps = self._reference.trace.eps
-        floor = _GRADIENT_FLOOR if eps > 1e-12 else 1e-7
-        for key in expected.keys() | got.keys():
-            value = expected[key] if key in expected else torch.zeros_like(got[key])
-            gap = float((got.get(key, 0) - value).norm())
-            # A gradient that is zero in theory, like a key bias's, is all rounding error.
-            allowed = floor * float(value.norm()) + precision.tolerance(eps) * sizes[-1] / 10
-            if gap > allowed:
-                noise = _gradients([self._noisy()], guess).get(key, value) - value
-                if gap > allowed + _NOISE_MARGIN * float(noise.norm()):
-                    return False
-        return True
-
-
-def _gradients(parts: list[Trial], guess: rows.Guess) -> dict[int, Tensor]:
-    found: dict[int, Tensor] = {}
-    for part in parts:
-        for key, sketch in part.gradients.items():
-            found[key] = found.get(key, 0) + precision.wide(sketch)
-    for key in set.intersection(*(set(part.input_gradients) for part in parts)):
-        pieces = [precision.wide(part.input_gradients[key]) for part in parts]
-        found[key] = torch.cat(pieces, guess.axes[key] or 0)
-    return found
 
 
 def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: int) -> Cost:

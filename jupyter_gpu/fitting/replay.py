@@ -66,6 +66,8 @@ def forward(
             if early and (total := early[0] % len(piece.outputs)) in done.trained:
                 seeds = seeds or {total: torch.ones_like(values[total]).mul_(early[1])}
                 gradients.add(piece, cut, seeds, leaves)
+            elif job.keeps_tail and cut == job.cuts[-1]:
+                job.tail = piece
             del piece
     for index, seed in seeds.items():
         done.early = index, seed, gradients.sums
@@ -112,15 +114,30 @@ def _verify(done: Pass, marks: dict[int, list[Tensor]]) -> None:
 def _replay(done: Pass, seeds: dict[int, Tensor], leaves: list[Tensor]) -> dict[int, Tensor]:
     job = done.job
     marks: dict[int, list[Tensor]] = {index: [] for index in seeds}
-    with engagement.engaged(), job.aside(), Gradients(job) as gradients:
-        for cut in job.cuts:
-            piece = job.piece(cut)
-            for index in seeds:
-                marks[index].append(fingerprint(piece.outputs[index], job.rules[index], cut))
-            gradients.add(piece, cut, _seeds_for(job, seeds, cut), leaves)
-            del piece
+    with engagement.engaged(), Gradients(job) as gradients:
+        kept = _use_tail(job, gradients, seeds, leaves)
+        with job.aside():
+            for cut in job.cuts[: -1 if kept else None]:
+                piece = job.piece(cut)
+                for index in seeds:
+                    marks[index].append(fingerprint(piece.outputs[index], job.rules[index], cut))
+                gradients.add(piece, cut, _seeds_for(job, seeds, cut), leaves)
+                del piece
+    for index in seeds if kept else ():
+        marks[index].append(done.marks[index][-1])
     _verify(done, marks)
     return gradients.sums
+
+
+def _use_tail(
+    job: Job, gradients: Gradients, seeds: dict[int, Tensor], leaves: list[Tensor]
+) -> bool:
+    """Outside `job.aside()`, which writes to buffers that the graph may have saved."""
+    tail, job.tail = job.tail, None
+    if tail:
+        job.check_unchanged()
+        gradients.add(tail, job.cuts[-1], _seeds_for(job, seeds, job.cuts[-1]), leaves)
+    return tail is not None
 
 
 def _seeds_for(job: Job, seeds: dict[int, Tensor], cut: Cut) -> dict[int, Tensor]:
@@ -227,6 +244,7 @@ class _Replay(torch.autograd.Function):
             if source.requires_grad and (wanted is None or source.grad_fn or id(source) in wanted)
         }
         if torch.is_grad_enabled():
+            done.job.drop_tail()
             sums = _persist(done.job, lambda: _differentiable(done, seeds, sources))
         else:
             leaves = [source for key, source in sources.items() if key in done.leaves]
@@ -242,3 +260,4 @@ def _forget(done: Pass, freed: graph.Freed) -> None:
     for gradient in done.early[2].values() if done.early else ():
         freed.note(gradient)
     done.early = None
+    done.job.drop_tail(for_good=True)

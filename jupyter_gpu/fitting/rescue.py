@@ -86,6 +86,7 @@ class Rescue:
         self, freed: graph.Freed, also: Sequence[Tensor] = (), spared: Collection[Entry] = ()
     ) -> list[ModelCall]:
         """Frees the activations of the calls that wait for a backward and can be redone."""
+        self._fitter.tail.let_go(for_good=True)
         calls = [
             entry
             for entry in self._tape.waiting()
@@ -145,10 +146,12 @@ class Rescue:
         memory.release(error, None, freed)
         forget(error)
         operands = [tensor for tensor in operands if type(tensor) is Tensor]
+        had_tail = self._fitter.tail.let_go(for_good=True)
         if eased := self.relieve(freed, operands):
             self.cause = error
             shortage = self._fitter.shortage(error, freed, eased[0].call.devices())
             self._blame(eased, eased, shortage, "loss")
+        if had_tail or eased:
             try:
                 return run()
             except RuntimeError as again:

@@ -72,6 +72,7 @@ class Session:
         engagement.listener = 0
         internals.remove_mode(self._watcher)
         self._watching = False
+        self.fitter.tail.let_go()
         if finished:
             self.fitter.settle()
 
@@ -107,6 +108,7 @@ class Session:
             self._pause()
             if self.fitter.waiting:
                 self.fitter.settle()
+            self.fitter.tail.let_go()
             call = Call(module, anatomy, method, function, args, kwargs)
             if call.tensors:
                 self.running = call
@@ -226,6 +228,8 @@ class Session:
                 result = function(*args, **kwargs)
             except RuntimeError as error:
                 result = self._retry(function, args, kwargs, entry, error, collectives)
+            if self.fitter.tail.measuring:
+                self.fitter.tail.note(result)
             if args and (entry is None or function in tape.THROUGH_DATA):
                 tape.watch_data(function, args[0], result, kwargs)
             if entry is not None and not entry.released:
@@ -272,6 +276,7 @@ class Session:
         watching = False
         try:
             self._pause()
+            self.fitter.tail.reach_backward()
             result = run(self._backward)
             if self.tape.calls:
                 steps = self.journal.steps

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -72,6 +73,8 @@ class Site:
     defer: bool | None = False
     seed: Tensor | None = None  # the gradient that the loss's total got in the last backward
     may_spill: bool = True
+    may_keep_tail: bool = True
+    loss_bytes: float | None = None  # per unit of work, between the last forward and its backward
     is_part: bool = False
     backwards: int = 0
     examined: bool = False  # cuts would hide from the user how one output leads to another
@@ -79,6 +82,7 @@ class Site:
     gave_up: bool = False
     retries: int = 0  # of a loss's backward, in this step
     findings: dict[Hashable, Finding] = field(default_factory=dict)
+    forks: Counter[Hashable] = field(default_factory=Counter)  # harmless ones, by the line
     _failure: tuple[float, Shortage, bool] | None = None
     _failures_in_a_row: int = 0
     _calls: int = 0
@@ -183,6 +187,19 @@ class Site:
         level = min(self.level, len(ladder) - 1) if smallest else 0
         last = smallest and level == len(ladder) - 1
         return Plan(cuts, ladder[level], layout, work, early, spill, "", last)
+
+    def has_room_for_tail(self, plan: Plan) -> bool:
+        """Whether the loss fits beside the activations of the last cut."""
+        assert plan.cuts and plan.layout
+        plain = plan.thrift == "none" and len(plan.cuts) > 1 and not (plan.early or plan.spill)
+        if self.loss_bytes is None or not (plain and self.may_keep_tail):
+            return False
+        cost, cuts = plan.layout.cost, plan.cuts
+        first, last = (plan.work * cut.size / cut.rows for cut in (cuts[0], cuts[-1]))
+        room = self._need(cost, first, False)  # which the replay takes in any case
+        if self.room is not None:
+            room = self._usable(False) - (cost.outputs + cost.main_output) * plan.work
+        return cost.saved * last + self.loss_bytes * plan.work <= room
 
     def tighten(self, plan: Plan, shortage: Shortage, in_backward: bool) -> bool:
         """Learns from a plan that failed. Returns whether the next one will need less."""

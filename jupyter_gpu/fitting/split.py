@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import callers, host, internals, precision, rows, tree, trial
+from jupyter_gpu.fitting import branches, callers, host, internals, precision, rows, tree, trial
 from jupyter_gpu.fitting.ambient import Draws
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import CannotSplit, clear_frames, is_oom, refuse
@@ -49,6 +49,7 @@ class Split(Job):
         self._statistics = call.running_statistics()
         self._writes: list[bool] | None = None
         self._draws: dict[Cut, Draws] = {}
+        self._paths: dict[Cut, branches.Path] = {}
         self._first: trial.Result | None = None  # without its tensors
         self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
         self._watched += [] if call.renormalizes() else call.weights
@@ -70,7 +71,12 @@ class Split(Job):
         draws = self._draws.setdefault(cut, Draws(call.draws.sources))
         draws.restore()  # also in the first pass: cuDNN reseeds its dropout when the state is set
         eager: AbstractContextManager[Any] = call.uncompiled() if layout.terms else nullcontext()
-        with call.settings.applied(), eager, self._planner.surroundings(call, self.plan):
+        with (
+            call.settings.applied(),
+            eager,
+            self._planner.surroundings(call, self.plan),
+            self._recording(cut),
+        ):
             result = trial.evaluate(call, inputs, layout.guess, id if layout.terms else None)
         self._check_writes(before)
         self.drew = self.drew or draws.moved()
@@ -80,6 +86,18 @@ class Split(Job):
         outputs = [result.leaves[index] for index in self._kept]
         outputs += [part for term in result.terms for part in (term.total, term.divisor)]
         return outputs + [buffer * (cut.size / cut.rows) for buffer in self._statistics]
+
+    def _recording(self, cut: Cut) -> AbstractContextManager[Any]:
+        if cut in self._paths or not self.call.anatomy.is_custom:
+            return nullcontext()
+        return branches.recorded(self._paths.setdefault(cut, {}))
+
+    def check_branches(self) -> None:
+        """After the first pass."""
+        paths = {cut: self._paths.get(cut, {}) for cut in self.cuts}
+        if any(path != paths[self.cuts[0]] for path in paths.values()):
+            self.drop_tail()
+            branches.check(self.call, self.layout, paths, self.site.forks)
 
     def _buffers(self) -> list[tuple[Tensor, int]]:
         custom = self.call.snapshot.buffers_now() if self.call.anatomy.is_custom else ()
@@ -157,6 +175,14 @@ class Split(Job):
                 leaves[position] = formula.evaluate(terms, self.inputs)
         return tree.build(self._first.shape, leaves)
 
+    def outputs_in(self, result: Any) -> list[Tensor] | None:
+        """The job's outputs in the result of a whole call, unless that is of another kind."""
+        assert self._first
+        found = tree.Tree(result)
+        if tree.same(found.shape, self._first.shape):
+            return [found.leaves[position] for position in self._kept]
+        return None
+
     def pause(self) -> None:
         """After the first cut has run ahead: notes what the others must find unchanged."""
         self._paused = Draws(self.call.draws.sources), callers.Bookmark()
@@ -220,6 +246,11 @@ class Split(Job):
         self.check_unchanged()
         with self.call.aside():
             yield
+
+    def drop_tail(self, for_good: bool = False) -> bool:
+        dropped = super().drop_tail()
+        self.site.may_keep_tail &= not (dropped and for_good)
+        return dropped
 
     def recover(self, error: BaseException) -> bool:
         plan = self._planner.replan(self, error)

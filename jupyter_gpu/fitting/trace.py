@@ -40,6 +40,8 @@ _POOLING = (
     "_unique2",
     "unique_dim",
 )
+_TALLYING = ("sum", "nansum", "count_nonzero", "cumsum", *_POOLING)
+_COMPARING = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 _DRAWS = {"bernoulli": 1, "randint": 0, "random": 0, "multinomial": 0}
 
 
@@ -71,7 +73,8 @@ class Trace(internals.TorchDispatchMode):
         self.events: list[Event] = []
         self.limits = 0  # bits of the events that cap a list of rows at a fixed length
         self.read = 0  # bits of the events whose results Python has read
-        self._slices = self._real = 0
+        self._slices = self._tallies = 0
+        self._real = 0  # bits of the events where a test of the whole is no `any` of its parts
         self.drew = False
         self.eps = 0.0
         self.float16 = False
@@ -160,6 +163,10 @@ class Trace(internals.TorchDispatchMode):
             # Libraries read lengths to size their kernels, and anyone may assert on a mask.
             counted = given["self"].dtype != torch.bool and callers.called_by_user()
             self.read |= made.events if counted else made.events & self._real
+        if name in _COMPARING and made.events & self._tallies and callers.called_by_user():
+            other = given["other"]
+            if isinstance(other, Tensor) or other != 0:
+                self._real |= made.events & self._tallies
         made.counted |= masked or name in _COUNTING
         source = given.get(_CONTRACTING.get(name, "self"))
         if not (isinstance(source, Tensor) and host.is_dense(source) and source.dim()):
@@ -184,6 +191,7 @@ class Trace(internals.TorchDispatchMode):
         axes = -1 if name in _CONTRACTING else given.get("dim", given.get("dims"))
         axes = [axes] if isinstance(axes, int) else axes or range(source.dim())
         made.events |= bit
+        self._tallies |= bit * (name in _TALLYING)
         self._real |= bit * source.is_floating_point()
         self.events.append(Event(name, tuple(source.shape[axis] for axis in axes), bounds))
 

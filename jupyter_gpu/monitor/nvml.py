@@ -130,12 +130,6 @@ def gpus() -> tuple[Gpu, ...]:
     return tuple(_read(_library.api, card) for card in _library.cards()[0])
 
 
-def temperatures() -> dict[str, float | None]:
-    """By UUID, at one call a card."""
-    cards = [card for card in _library.cards()[0] if card.handle is not None]
-    return {c.fixed.uuid: _temperature(_library.api, c.handle) for c in cards if c.fixed.uuid}
-
-
 def processes() -> dict[int, tuple[Process, ...] | None]:
     """By card index: `None` where the driver will not tell."""
     return {card.fixed.index: _processes(_library.api, card) for card in _library.cards()[0]}

@@ -159,12 +159,52 @@ def test_a_loss_inside_the_model_takes_one_forward_for_each_micro_batch():
     assert job.distance(OwnLossJob(OwnLoss, length=8).run(6)) < ROUNDING
 
 
-def test_any_other_loss_takes_at_most_two():
+def test_any_other_loss_repeats_all_cuts_but_the_last():
     job = Job(Counted, harness.contrastive, length=8)
     with jupyter_gpu.fitbatch(micro_batch=8):
         forwards = quietest_step(job)
-    assert set(forwards) == {8} and len(forwards) <= 8
+    assert set(forwards) == {8} and len(forwards) <= 7
     assert job.distance(Job(Counted, harness.contrastive, length=8).run(6)) < ROUNDING
+
+
+@pytest.mark.parametrize("strikes", ["loss", "backward"])
+def test_the_last_cut_is_given_up_when_its_room_is_needed(capped, strikes):
+    job = Job(Counted, harness.contrastive)
+    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+        assert len(quietest_step(job)) == 7
+
+        def crowd():
+            capped.fail_after(0)
+            if strikes == "loss":
+                torch.ones(9).add(1)
+
+        job.step(before_backward=crowd)
+        assert [oom.where for oom in fit.report.ooms] == [strikes]
+        forwards = quietest_step(job)
+    assert sum(forwards) == 64
+    assert job.distance(Job(Counted, harness.contrastive).run(13)) < ROUNDING
+
+
+def test_the_last_cut_is_not_kept_beside_a_large_loss():
+    def large(out, y):
+        return harness.contrastive(out, y) + out.repeat(1, 4096).sin().mean()
+
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        assert quietest_step(Job(Counted, large, length=8)) == [8] * 8
+
+
+def test_a_shortcut_for_rare_rows_stays_split_and_is_seldom_checked():
+    class Guarded(Counted):
+        def forward(self, x):
+            out, rare = super().forward(x), x[:, 0, 0] == 9
+            return out + rare[:, None] * out.sin() if rare.any() else out
+
+    job, plain = Job(Guarded, length=8), Job(Guarded, length=8)
+    job.x[12, 0, 0] = plain.x[12, 0, 0] = 9
+    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+        assert quietest_step(job) == [8] * 4
+    assert [size.method for size in fit.report.sizes] == ["split"]
+    assert job.distance(plain.run(6)) < ROUNDING
 
 
 def test_one_pass_does_not_underflow_under_fp16():
