@@ -9,10 +9,9 @@ from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import contents, internals
+from jupyter_gpu.fitting import contents, internals, modes
 from jupyter_gpu.fitting.ambient import GENERATORS
 
 _values = methodcaller("values")
@@ -155,7 +154,7 @@ def anatomy_of(module: nn.Module) -> Anatomy:
     known = _cache.get(key)
     if known and known[0]() is module and known[1].is_current():
         return known[1]
-    with torch.no_grad():
+    with modes.grad(False):
         anatomy = Anatomy(module)
     _cache[key] = weakref.ref(module, lambda _: _cache.pop(key, None)), anatomy
     return anatomy

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import graph, internals, lazy, negligible, redo, replay, tape
+from jupyter_gpu.fitting import graph, internals, lazy, modes, negligible, redo, replay, tape
 from jupyter_gpu.fitting.errors import is_oom, refuse
 from jupyter_gpu.fitting.fitter import Fitter
 from jupyter_gpu.fitting.journal import Journal
@@ -137,8 +136,7 @@ class Backward:
                 return run(), calls, False
             if any(call.dropped for call in calls):
                 return None, calls, None
-            # Two device threads must not replay at once: both would set the generators.
-            with _wanting(inputs), torch.autograd.set_multithreading_enabled(False):
+            with _wanting(inputs), modes.one_thread():
                 return run(), calls, False
         except graph.Dropped:
             return None, calls, None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from jupyter_gpu.fitting import graph, host, internals, precision, tree
+from jupyter_gpu.fitting import graph, host, internals, modes, precision, tree
 from jupyter_gpu.fitting.anatomy import anatomy_of
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import refuse
@@ -109,7 +109,7 @@ def recomputed(
 
 def _fingerprints(result: Any) -> list[Tensor]:
     tensors = [t.detach() for t in tree.tensors_in(result) if host.is_dense(t) and t.requires_grad]
-    with torch.no_grad():
+    with modes.grad(False):
         return [
             torch.cat([t.mean().reshape(1), t[(slice(-1, None),) * (t.dim() - 1)].flatten()[:64]])
             for t in tensors

@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import internals
+from jupyter_gpu.fitting import internals, modes
 from jupyter_gpu.fitting.errors import refuse
 from jupyter_gpu.fitting.undo import Undo
 from jupyter_gpu.units import format_bytes
@@ -52,7 +52,7 @@ def copy(tensor: Tensor) -> Tensor:
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Writes without raising the version, so graphs that saved the tensor stay usable."""
-    with torch.inference_mode(tensor.is_inference()):
+    with modes.inference(tensor.is_inference()):
         tensor.data.copy_(values.detach())
 
 

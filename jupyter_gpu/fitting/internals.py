@@ -28,6 +28,7 @@ hooks_of = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
 SET_GRAD_MODE = _C._set_grad_enabled
+is_multithreaded = _C._is_multithreading_enabled
 MODULE_KEYS = frozenset(vars(nn.Module()))
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jupyter_gpu.fitting import internals, tree
+from jupyter_gpu.fitting import internals, modes, tree
 from jupyter_gpu.fitting.errors import CannotSplit
 from jupyter_gpu.fitting.undo import Replaced
 
@@ -66,7 +66,7 @@ def term_of(loss: Callable[..., Tensor], options: dict[str, Any]) -> Term:
     if narrow:  # a sum can leave the range of float16 where the mean does not
         summed = tree.swap(summed, Tensor, lambda t: t.float() if t.dtype == scores.dtype else t)
     total = loss(**summed)
-    with torch.no_grad():
+    with modes.grad(False):
         if loss not in BY_CLASS:
             count = total.new_full((), torch.broadcast_shapes(scores.shape, target.shape).numel())
         elif target.is_floating_point():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import engagement, graph, internals, precision, rows
+from jupyter_gpu.fitting import engagement, graph, internals, modes, precision, rows
 from jupyter_gpu.fitting.errors import is_oom, refuse
 from jupyter_gpu.fitting.job import Extension, Gradients, Job, Piece
 from jupyter_gpu.fitting.joining import fingerprint, join
@@ -41,7 +41,7 @@ class Pass:
         tied = {index: value for index, value in values.items() if index in self.trained}
         if not tied:
             return values
-        with torch.inference_mode(False), torch.enable_grad():
+        with modes.inference(False), modes.grad(True):
             results = _Replay.apply((self, tied), *self.sources().values())  # type: ignore[no-untyped-call]
         return values | dict(zip(tied, results, strict=True))
 
@@ -57,7 +57,7 @@ def forward(
         for cut in job.cuts:
             piece = job.piece(cut)
             leaves = _survey(done, piece)
-            with torch.no_grad():
+            with modes.grad(False):
                 for index in range(len(piece.outputs)):
                     join(job, values, index, piece.outputs[index], cut, index in on_host)
                     if index in done.trained:
@@ -189,7 +189,7 @@ class _Derivative(Extension):
             if outputs[index].requires_grad and (cut.start == 0 or self.base.rules[index] != "same")
         ]
         sources = [self._leaves[k] if k in self._leaves else inputs[k] for k in self._sources]
-        with graph.Sinks(lambda *_: None) as muted, torch.enable_grad():
+        with graph.Sinks(lambda *_: None) as muted, modes.grad(True):
             muted.tap(self._leaves.values())
             return list(
                 torch.autograd.grad(

@@ -7,10 +7,20 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import block, graph, host, internals, losses, memory, redo, rows, tape
+from jupyter_gpu.fitting import (
+    block,
+    graph,
+    host,
+    internals,
+    losses,
+    memory,
+    modes,
+    redo,
+    rows,
+    tape,
+)
 from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.errors import clear_frames, forget, has_tag, is_oom, reason_of, refuse
 from jupyter_gpu.fitting.fitter import MOST_ATTEMPTS, Fitter
@@ -210,7 +220,7 @@ class Rescue:
                 with self._without_outputs(entries):
                     new = again.run(targets, real=bool(roots))
                     changed |= self._reconcile(again, roots, new, inexact_runs)
-                    with torch.autograd.set_multithreading_enabled(False):
+                    with modes.one_thread():
                         result = finish(new, changed)
                 forget(first)
                 forget(error)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import contents, host, internals
+from jupyter_gpu.fitting import contents, host, internals, modes
 from jupyter_gpu.fitting.anatomy import Anatomy, values_of
 from jupyter_gpu.fitting.contents import Contents, unchanged
 from jupyter_gpu.fitting.errors import refuse
@@ -114,7 +114,7 @@ class Snapshot:
                     thorough and buffer.is_floating_point() and buffer.nbytes < _LARGEST_TRIAL_COPY
                 ):
                     self._copies.append(([buffer], host.copy(buffer).view(-1)))
-        with torch.no_grad():
+        with modes.grad(False):
             for (device, _), buffers in groups.items():
                 flat = internals.concatenate(buffers)
                 self._copies.append((buffers, host.copy(flat) if device.type == "cpu" else flat))

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import graph, host, internals, losses, rows, tree
+from jupyter_gpu.fitting import graph, host, internals, losses, modes, rows, tree
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import CannotSplit, refuse
 from jupyter_gpu.fitting.recompute import without_reentry
@@ -97,7 +97,7 @@ def run(
 ) -> Trial:
     """With a `seed`, goes on to a backward from fixed gradients of about that size."""
     trial = Trial(len(indices), Trace(jitter), offload)
-    with torch.inference_mode(False), call.aside(), call.uncompiled(), without_reentry():
+    with modes.inference(False), call.aside(), call.uncompiled(), without_reentry():
         leaves = call.inputs()
         inputs = [rows.pick(x, axis, indices) for x, axis in zip(leaves, guess.axes, strict=True)]
         for index, (leaf, axis) in enumerate(zip(leaves, guess.axes, strict=True)):

@@ -2,8 +2,11 @@
 
 import functools
 import gc
+import linecache
 import os
+import re
 import sys
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -220,11 +223,13 @@ class Interrupter:
 
     def __init__(self, line=None):
         self.lines, self._line, self.place = 0, line, None
+        self.visits = defaultdict(list)  # for each line of source, the counts at which it ran
 
     def _trace(self, frame, event, _):
         if not frame.f_code.co_filename.startswith(self._FOLDERS):
             return None
         if event == "line":
+            self.visits[frame.f_code.co_filename, frame.f_lineno].append(self.lines)
             self.lines += 1
             if self.lines - 1 == self._line:
                 self.place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -267,7 +272,10 @@ def repair_torch():
 
 
 def interrupt(capped, recipe, failing, place):
-    """`failing` is an allocation to fail, so that a rescue is interrupted too."""
+    """`failing` is an allocation to fail, so that a rescue is interrupted too.
+
+    `place` is a share of all lines that run, or a file, a line and which visit to it.
+    """
 
     def attempt(job, interrupter):
         with recipe.fit():
@@ -280,7 +288,9 @@ def interrupt(capped, recipe, failing, place):
     plain, history = plain_history(recipe)
     counter = Interrupter()
     attempt(recipe.job(), counter)
-    job, interrupter = recipe.job(), Interrupter(int(place * counter.lines))
+    exact = isinstance(place, tuple)
+    line = counter.visits[place[:2]][place[2]] if exact else int(place * counter.lines)
+    job, interrupter = recipe.job(), Interrupter(line)
     before = harness.torch_state() | model_state(job.model)
     try:
         try:
@@ -299,7 +309,7 @@ def interrupt(capped, recipe, failing, place):
     done = [n for n, weights in enumerate(history) if apart(job.weights(), weights) < 1e-13]
     assert done, f"the weights are those of no step after an interrupt at {interrupter.place}"
     if done[0] < STEPS:  # training goes on, with or without help
-        with recipe.fit() if place < 0.5 else nullcontext():
+        with recipe.fit() if line < counter.lines / 2 else nullcontext():
             job.step()
         assert apart(job.gradients[-1], plain.gradients[done[0]]) < ROUNDING, interrupter.place
     return stopped
@@ -316,6 +326,17 @@ def test_an_interrupt_at_any_line_leaves_the_model_and_torch_intact(capped):
 
     check()
     assert sum(stopped) > 0.8 * len(stopped)
+
+
+def test_an_interrupt_on_leaving_a_with_block_leaves_no_mode_switched(capped):
+    recipe, counter = Recipe(loss="contrastive", micro_batch=3), Interrupter()
+    with recipe.fit():
+        counter.run(recipe.job().run)
+    switching = re.compile(r"with .*(grad\(|thread|inference)")
+    lines = [line for line in counter.visits if switching.search(linecache.getline(*line))]
+    assert len(lines) >= 4
+    for line in lines:
+        assert interrupt(capped, recipe, None, (*line, 1))
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
