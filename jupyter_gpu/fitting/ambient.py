@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from jupyter_gpu.fitting import internals
+from jupyter_gpu.fitting import internals, modes
 from jupyter_gpu.fitting.tree import same
 from jupyter_gpu.fitting.undo import Undo
 
@@ -117,7 +117,8 @@ class Settings(NamedTuple):
         """Autocast's cache is off: a cast kept from one run would tie the next one to its graph."""
         before = torch.is_grad_enabled(), _autocast(), torch.is_autocast_cache_enabled()
         placed: AbstractContextManager[Any] = self.device or nullcontext()
-        with Undo(lambda: _set(*before)), placed:
+        recording = modes.inference(False) if self.grad else nullcontext()
+        with Undo(lambda: _set(*before)), placed, recording:
             _set(self.grad, self.autocast, False)
             yield
 

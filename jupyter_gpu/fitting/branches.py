@@ -1,117 +1,155 @@
-"""Notices when the cuts of a batch took different ways through a forward, and checks if it matters.
+"""Checks the branches that the cuts of a batch took, where the probe has not vouched for them.
 
-`if mask.any():` is decided for the whole batch. Where all cuts decide alike, so would the batch.
-Where they do not, it is a harmless shortcut only if the rows come out the same in other company.
+`if mask.any():` is decided for the whole batch. An arm that is new must not mix the rows. Where
+cuts took different arms, each must come out the same beside rows that cause the other arms.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import callers, internals, trial
+from jupyter_gpu.fitting import reads, rows, trial
 from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.callers import Line
 from jupyter_gpu.fitting.errors import CannotSplit, clear_frames, is_oom
 from jupyter_gpu.fitting.joining import fingerprint
 from jupyter_gpu.fitting.judge import Disagreement, Judge
-from jupyter_gpu.fitting.probe import Layout
+from jupyter_gpu.fitting.probe import Layout, check_structure
+from jupyter_gpu.fitting.reads import NODES, Path
 from jupyter_gpu.fitting.rows import Cut
 from jupyter_gpu.fitting.trial import Trial
-from jupyter_gpu.fitting.undo import Undo
 
 DECIDES = "its forward takes a decision for the whole batch"
-_COMPARING = ("equal", "allclose")
-_READING = ("__bool__", "__int__", "__float__", "item", "tolist", "numpy", *_COMPARING)
-_NUMBERS = (int, float, list, np.ndarray)
-
-Path = dict[Hashable, list[Hashable]]  # what Python learnt, by the line that asked
-_paths: dict[int, Path] = {}  # by thread
+_ALWAYS_CHECKED = 32  # forks at a line of the user's; after that, and in libraries, at 2, 4, 8, ...
+_MOST_WAYS = 4  # that are compared in one check
 
 
-def _noting(read: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(read)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        result = read(*args, **kwargs)
-        path = _paths.get(threading.get_ident())
-        of_a_mask = type(result) in _NUMBERS and args[0].dtype is torch.bool
-        if path is not None and (type(result) is bool or of_a_mask):
-            frame, values = callers.caller(), np.asarray(result)
-            line = frame and (frame.f_code.co_filename, frame.f_lineno)
-            path.setdefault(line, []).append((values.any(), values.all()))
-        return result
+@dataclass
+class Vouched:
+    """What has passed so far."""
 
-    return noted
+    arms: set[tuple[Line, Hashable]] = field(default_factory=set)
+    forks: Counter[Line] = field(default_factory=Counter)
+
+    def is_due(self, line: Line) -> bool:
+        count = self.forks[line] + 1
+        return count.bit_count() == 1 or (line.is_users and count <= _ALWAYS_CHECKED)
 
 
-@functools.cache
-def _patches(may_compile: bool) -> list[tuple[Any, str, Any, Any]]:
-    """Each owner, name, own value and replacement. A function mode would slow every operator."""
-    hide: Any = torch.compiler.disable if may_compile else lambda function: function
-    places = [(Tensor, name) for name in _READING] + [(torch, name) for name in _COMPARING]
-    return [(o, name, vars(o).get(name), hide(_noting(getattr(o, name)))) for o, name in places]
+def check(
+    call: Call,
+    layout: Layout,
+    paths: dict[Cut, Path],
+    vouched: Vouched,
+    make_room: Callable[[], object],
+) -> None:
+    """Raises CannotSplit."""
+    vouched.arms |= layout.arms
+    for cut, path in paths.items():
+        if new := reads.arms(path) - vouched.arms:
+            make_room()
+            lines = {line for line, _ in new}
+            _attempt(lines, functools.partial(_check_arms, call, layout, cut, lines))
+            vouched.arms |= new
+    forks = _forks(list(paths.values()))
+    if due := set(filter(vouched.is_due, forks)):
+        make_room()
+        _attempt(due, functools.partial(_check_fork, call, layout, paths, due))
+    vouched.forks.update(forks)
 
 
-@contextmanager
-def recorded(path: Path) -> Iterator[None]:
-    """Notes each truth value that Python takes from a tensor, and the size of the graph."""
-    patches, thread = _patches("torch._dynamo" in sys.modules), threading.get_ident()
-
-    def put_back() -> None:
-        _paths.pop(thread, None)
-        for owner, name, own, new in patches:
-            if vars(owner).get(name) is new:
-                setattr(owner, name, own) if own else delattr(owner, name)
-
-    since = internals.next_sequence_number()
-    with Undo(put_back):
-        _paths[thread] = path
-        for owner, name, own, new in patches:
-            if vars(owner).get(name) is own:
-                setattr(owner, name, new)
-        yield
-    path["nodes"] = [internals.next_sequence_number() - since]
+def _attempt(lines: set[Line], test: Callable[[], None]) -> None:
+    """Without room for the test, a library's shortcuts are trusted, and the user's are not."""
+    try:
+        return test()
+    except Disagreement:
+        pass
+    except RuntimeError as error:
+        if not is_oom(error):
+            raise
+        clear_frames(error)
+        if not any(line.is_users for line in lines):
+            return None
+    raise CannotSplit(DECIDES)
 
 
-def check(call: Call, layout: Layout, paths: dict[Cut, Path], passed: Counter[Hashable]) -> None:
-    """Raises CannotSplit. A line that was harmless is checked again at forks 2, 4, 8 and so on."""
-    (first, usual), *others = paths.items()
-    forks = {
-        line: cut
-        for cut, path in reversed(others)
-        for line in path.keys() | usual.keys()
-        if path.get(line) != usual.get(line)
-    }
-    for cut in {cut for line, cut in forks.items() if (passed[line] + 1).bit_count() == 1}:
-        _check_pair(call, layout, first, cut)
-    passed.update(forks.keys())
+def _forks(paths: list[Path]) -> set[Line]:
+    lines = {line for path in paths for line in path if line != NODES}
+    forks = {line for line in lines if len({path.get(line) for path in paths}) > 1}
+    ways = [_way(path, forks) for path in paths]
+    sizes = {(way, path.get(NODES)) for way, path in zip(ways, paths, strict=True)}
+    return forks | {NODES} if len(sizes) > len(set(ways)) else forks
 
 
-def _check_pair(call: Call, layout: Layout, one: Cut, other: Cut) -> None:
-    a, b = list(range(one.start, one.stop)), list(range(other.start, other.stop))
-    i, j = -(-len(a) // 2), len(b) // 2
-    mixed = [a[:i] + b[:j], a[i:] + b[j:]] if min(len(a), len(b)) > 1 else [a + b]
-    ways = [(1.0, False), (1.0, True)] if call.settings.grad else []
-    for seed, offload in [*ways, (0.0, False)]:
-        try:
-            run = functools.partial(_grouped, call, layout, seed, offload)
-            return _compare(layout, run, [a, b], mixed)
-        except Disagreement:
+def _way(path: Path, lines: set[Line]) -> Hashable:
+    return tuple(path.get(line) for line in lines)
+
+
+def _witness(call: Call, layout: Layout, cut: Cut, lines: set[Line], least: int) -> list[int]:
+    """A few of the cut's rows that take its way by themselves."""
+
+    def way(indices: list[int]) -> Hashable:
+        return _way(trial.run(call, layout.guess, indices).path, lines)
+
+    found = list(range(cut.start, cut.stop))
+    wanted = way(found)
+    while len(found) > least:
+        size = -(-len(found) // 2)
+        half = next((half for half in (found[:size], found[-size:]) if way(half) == wanted), None)
+        if half is None:
             break
+        found = half
+    return found
+
+
+def _check_arms(call: Call, layout: Layout, cut: Cut, lines: set[Line]) -> None:
+    few = _witness(call, layout, cut, lines, 2)[: max(cut.size // 2, 2)]
+    twice, once = (trial.run(call, layout.guess, indices) for indices in (few + few, few))
+    _check_kind(layout, [twice, once])
+    check_structure(twice, once, layout.rules)
+
+
+def _check_fork(call: Call, layout: Layout, paths: dict[Cut, Path], lines: set[Line]) -> None:
+    size = max(cut.size for cut in paths)
+    ways = {cut: _way(path, lines) for cut, path in paths.items()}
+    counts = Counter(ways.values())
+    examples = {way: cut for cut, way in ways.items()}
+    witnesses = {
+        way: _witness(call, layout, examples[way], lines, 2)[: max(size // _MOST_WAYS, 2)]
+        for way in sorted(counts, key=counts.__getitem__)[:_MOST_WAYS]
+    }
+    firsts = [examples[way] for way in witnesses]
+    for cut in paths if any(line.is_users for line in lines) else firsts:
+        company = [row for way, few in witnesses.items() if way != ways[cut] for row in few]
+        own = list(range(cut.start, cut.stop))
+        chunks = rows.even_cuts(cut.size, max(size - len(company), -(-size // 2)))
+        mixed = [own[chunk.start : chunk.stop] + company for chunk in chunks]
+        _regroup(call, layout, [own, *[company] * len(mixed)], mixed, gradients=cut in firsts)
+
+
+def _regroup(
+    call: Call, layout: Layout, apart: list[list[int]], mixed: list[list[int]], gradients: bool
+) -> None:
+    for offload in (False, True) if gradients and call.settings.grad else ():
+        try:
+            run = functools.partial(_grouped, call, layout, 1.0, offload)
+            return _compare(layout, run, apart, mixed)
         except RuntimeError as error:
             if not is_oom(error):
                 raise
             clear_frames(error)
-    raise CannotSplit(DECIDES)
+    return _compare(layout, functools.partial(_grouped, call, layout, 0.0, False), apart, mixed)
+
+
+def _check_kind(layout: Layout, parts: list[Trial]) -> None:
+    if any(len(p.outputs) != len(layout.rules) or len(p.totals) != 2 * layout.terms for p in parts):
+        raise Disagreement(DECIDES)
 
 
 def _compare(
@@ -143,8 +181,7 @@ def _grouped(
         marks = [fingerprint(x, axis, cut) for x, cut in zip(pieces, cuts, strict=True)]
         return torch.cat(marks)[order]
 
-    if any(len(p.outputs) != len(layout.rules) or len(p.totals) != 2 * layout.terms for p in parts):
-        raise Disagreement(DECIDES)
+    _check_kind(layout, parts)
     outputs = [
         by_row([part.outputs[index] for part in parts], rule)
         for index, rule in enumerate(layout.rules)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
 from jupyter_gpu.fitting.contents import is_users_module
+
+_READS = "jupyter_gpu.fitting.reads"
 
 
 def _stack() -> Iterator[FrameType]:
@@ -31,6 +34,22 @@ def caller() -> FrameType | None:
 def called_by_user() -> bool:
     frame = caller()
     return frame is not None and is_users_module(_module(frame))
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    is_users: bool
+
+
+def reader() -> Line | None:
+    """The line that is reading a tensor through `reads`, unless it is the engine's own."""
+    for frame in _stack():
+        module = _module(frame)
+        if module.partition(".")[0] != "torch" and module not in (__name__, _READS):
+            line = Line(frame.f_code.co_filename, frame.f_lineno, is_users_module(module))
+            return None if module.startswith("jupyter_gpu.") else line
+    return None
 
 
 def inside_checkpoint() -> bool:

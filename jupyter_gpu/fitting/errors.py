@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,6 +49,25 @@ class CannotSplit(Exception):
 
 class RunsBackward(Exception):
     """The module's forward calls backward(), so it is a training step and not a model."""
+
+
+@contextmanager
+def on_a_part() -> Iterator[None]:
+    """An error on a part of the batch may be the part's fault. The whole batch's run will tell."""
+    try:
+        yield
+    except (CannotSplit, RunsBackward, FitbatchError):
+        raise
+    except Exception as error:
+        if classify(error) != "never" or reason_of(error) or not device_works():
+            raise
+        clear_frames(error)
+        raise CannotSplit(failure_text(error)) from None
+
+
+def failure_text(error: BaseException) -> str:
+    text = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+    return f"it fails on a part of the batch ({text})"
 
 
 def classify(error: BaseException) -> Action:

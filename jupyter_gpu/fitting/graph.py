@@ -115,9 +115,16 @@ class Sinks(ExitStack):
             if id(leaf) not in self._tapped:
                 self._tapped.add(id(leaf))
                 users = dict(internals.gradient_hooks(leaf))
-                self.enter_context(Undo(functools.partial(_set_hooks, leaf, users)))
+                self.enter_context(Undo(functools.partial(self._untap, leaf, users)))
                 internals.gradient_hooks(leaf).clear()
                 leaf.register_hook(functools.partial(self._swallow, leaf))
+
+    def _untap(self, leaf: Tensor, users: dict[int, Any]) -> None:
+        """Also reached when an Undo that was entered earlier ends first."""
+        self._tapped.discard(id(leaf))
+        hooks = internals.gradient_hooks(leaf)
+        hooks.clear()
+        hooks.update(users)
 
     def _swallow(self, leaf: Tensor, gradient: Tensor | None) -> Tensor | None:
         if not self._open or gradient is None:
@@ -148,9 +155,3 @@ class Sinks(ExitStack):
         finally:
             self._open = False
         return found[: len(inputs)]
-
-
-def _set_hooks(leaf: Tensor, hooks: dict[int, Any]) -> None:
-    current = internals.gradient_hooks(leaf)
-    current.clear()
-    current.update(hooks)

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jupyter_gpu.fitting.undo import Undo
+
 __all__ = ["TorchDispatchMode"]
 
 Node = Any  # a node of the autograd graph; the classes share no public base
@@ -200,9 +202,19 @@ def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
         mode.__exit__(None, None, None)
 
 
+class _Plain(Undo):
+    def __init__(self) -> None:
+        guard = self._guard = _C.DisableTorchFunctionSubclass()
+        super().__init__(lambda: guard.__exit__(None, None, None))
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._guard.__enter__()
+
+
 def as_plain_tensors() -> AbstractContextManager[None]:
     """Within it, tensor subclasses do not get their `__torch_function__` called."""
-    return _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+    return _Plain()
 
 
 def tensor_without_data(kind: type[_T], like: Tensor, device: torch.device, grad: bool) -> _T:

@@ -53,8 +53,9 @@ class Job:
         """After an OOM in a replay: arranges for another try that needs less, if it can."""
         raise NotImplementedError
 
-    def check_unchanged(self) -> None:
-        """Refuses if a weight or an input has changed since the first pass."""
+    def as_it_is(self) -> AbstractContextManager[Any]:
+        """The surroundings for the tail's backward, which leaves no more trace than a replay."""
+        raise NotImplementedError
 
     def drop_tail(self, for_good: bool = False) -> bool:
         tail, self.tail = self.tail, None

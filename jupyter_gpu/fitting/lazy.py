@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import host, internals, rowwise, tree
+from jupyter_gpu.fitting import host, internals, modes, rowwise, tree
 from jupyter_gpu.fitting.ambient import Settings
 from jupyter_gpu.fitting.errors import refuse
 from jupyter_gpu.fitting.rows import Cut
@@ -84,7 +84,8 @@ class Value:
 
     def get(self) -> Tensor:
         if self.real is None:
-            real = self._compute()
+            with modes.inference(self.like.is_inference()):  # whatever mode its first use is in
+                real = self._compute()
             if self.real is None:
                 self.become(real)
         assert self.real is not None

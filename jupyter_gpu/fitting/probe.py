@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import precision, rows, tree, trial
+from jupyter_gpu.fitting import precision, reads, rows, tree, trial
 from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.callers import Line
 from jupyter_gpu.fitting.errors import (
     CannotSplit,
     RunsBackward,
     clear_frames,
+    failure_text,
     is_oom,
     reason_of,
     refuse,
@@ -60,6 +62,7 @@ class Layout:
     leaves: frozenset[int] | None  # the ids of outside ones, if the forward also makes its own
     counts: bool  # whether the forward keeps a count, on which anything may depend
     linear: bool  # whether the backward may start from any multiple of the true gradient
+    arms: frozenset[tuple[Line, Hashable]]  # of branches, that the probe has been through
 
 
 class Way(NamedTuple):
@@ -87,8 +90,7 @@ def probe(call: Call, known: Layout | None, affordable: Callable[[Cost], int]) -
             elif isinstance(error, CannotSplit):
                 reasons.append(str(error))
             else:
-                text = f"{type(error).__name__}: {error}".splitlines()[0][:120]
-                reasons.append(f"it fails on a part of the batch ({text})")
+                reasons.append(failure_text(error))
             final = is_oom(error) or type(error) is CannotSplit
             clear_frames(error)
         if final:
@@ -131,7 +133,7 @@ def _probe(
     halves = [run(part, seed) for part in (indices[:size], indices[size:])]
     _check_leaks(call, whole, halves[1])
     rules = _rules(whole, halves)
-    _check_structure(whole, halves[0], rules)
+    check_structure(whole, halves[0], rules)
     judge = Judge(whole, lambda: run(indices, seed, jitter=True))
     for index, rule in enumerate(rules):
         if isinstance(rule, int):
@@ -160,6 +162,7 @@ def _probe(
         frozenset(whole.gradients) if whole.makes_leaves else None,
         whole.counts,
         linear,
+        reads.arms(whole.path) & reads.arms(halves[0].path),
     )
 
 
@@ -215,7 +218,7 @@ def _alike(a: Any, b: Any) -> bool:
     return tree.same(a, b)
 
 
-def _check_structure(whole: Trial, half: Trial, rules: tuple[Rule | Formula, ...]) -> None:
+def check_structure(whole: Trial, half: Trial, rules: tuple[Rule | Formula, ...]) -> None:
     """Catches a path across the rows that has no effect yet, such as one behind a closed gate."""
     across = whole.trace.limits
     read = whole.trace.read

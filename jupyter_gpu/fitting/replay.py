@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting import engagement, graph, internals, modes, precision, rows
-from jupyter_gpu.fitting.errors import is_oom, refuse
+from jupyter_gpu.fitting.errors import CannotSplit, is_oom, refuse
 from jupyter_gpu.fitting.job import Extension, Gradients, Job, Piece
 from jupyter_gpu.fitting.joining import fingerprint, join
 from jupyter_gpu.fitting.rows import Cut
@@ -135,8 +135,9 @@ def _use_tail(
     """Outside `job.aside()`, which writes to buffers that the graph may have saved."""
     tail, job.tail = job.tail, None
     if tail:
-        job.check_unchanged()
-        gradients.add(tail, job.cuts[-1], _seeds_for(job, seeds, job.cuts[-1]), leaves)
+        gradients.tap(leaves)
+        with job.as_it_is():
+            gradients.add(tail, job.cuts[-1], _seeds_for(job, seeds, job.cuts[-1]), leaves)
     return tail is not None
 
 
@@ -215,6 +216,9 @@ def _persist(job: Job, attempt: Callable[[], dict[int, Tensor]]) -> dict[int, Te
     while True:
         try:
             return attempt()
+        except CannotSplit as reason:
+            why = f"{job.name} could not be run again for the backward, since {reason}."
+            raise refuse(None, why) from None
         except RuntimeError as error:
             if not (is_oom(error) and job.recover(error)):
                 raise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -11,6 +10,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from jupyter_gpu.fitting import rows
+from jupyter_gpu.fitting.branches import Vouched
 from jupyter_gpu.fitting.memory import Shortage
 from jupyter_gpu.fitting.probe import Cost, Layout
 
@@ -82,7 +82,7 @@ class Site:
     gave_up: bool = False
     retries: int = 0  # of a loss's backward, in this step
     findings: dict[Hashable, Finding] = field(default_factory=dict)
-    forks: Counter[Hashable] = field(default_factory=Counter)  # harmless ones, by the line
+    vouched: Vouched = field(default_factory=Vouched)
     _failure: tuple[float, Shortage, bool] | None = None
     _failures_in_a_row: int = 0
     _calls: int = 0

@@ -10,16 +10,27 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import branches, callers, host, internals, precision, rows, tree, trial
+from jupyter_gpu.fitting import (
+    branches,
+    callers,
+    host,
+    internals,
+    precision,
+    reads,
+    rows,
+    tree,
+    trial,
+)
 from jupyter_gpu.fitting.ambient import Draws
 from jupyter_gpu.fitting.call import Call
-from jupyter_gpu.fitting.errors import CannotSplit, clear_frames, is_oom, refuse
+from jupyter_gpu.fitting.errors import CannotSplit, clear_frames, is_oom, on_a_part, refuse
 from jupyter_gpu.fitting.job import Job, Piece
 from jupyter_gpu.fitting.joining import fingerprint
 from jupyter_gpu.fitting.losses import Formula, Term
 from jupyter_gpu.fitting.probe import Rule
 from jupyter_gpu.fitting.rows import Cut
 from jupyter_gpu.fitting.sizing import Plan, Site
+from jupyter_gpu.fitting.snapshot import Snapshot
 from jupyter_gpu.fitting.undo import Undo
 
 _DRAWING = re.compile("rand|normal|bernoulli|multinomial|dropout|gumbel|poisson")
@@ -49,7 +60,8 @@ class Split(Job):
         self._statistics = call.running_statistics()
         self._writes: list[bool] | None = None
         self._draws: dict[Cut, Draws] = {}
-        self._paths: dict[Cut, branches.Path] = {}
+        self._paths: dict[Cut, reads.Path] = {}
+        self._state: dict[tuple[int, str], object] = {}
         self._first: trial.Result | None = None  # without its tensors
         self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
         self._watched += [] if call.renormalizes() else call.weights
@@ -76,12 +88,12 @@ class Split(Job):
             eager,
             self._planner.surroundings(call, self.plan),
             self._recording(cut),
+            on_a_part(),
         ):
             result = trial.evaluate(call, inputs, layout.guess, id if layout.terms else None)
         self._check_writes(before)
         self.drew = self.drew or draws.moved()
-        if unforeseen := call.snapshot.changes().keys() - layout.state:
-            raise CannotSplit(f"its forward sets {min(unforeseen)[1]!r}")
+        self._check_state()
         self._check(result)
         outputs = [result.leaves[index] for index in self._kept]
         outputs += [part for term in result.terms for part in (term.total, term.divisor)]
@@ -90,14 +102,25 @@ class Split(Job):
     def _recording(self, cut: Cut) -> AbstractContextManager[Any]:
         if cut in self._paths or not self.call.anatomy.is_custom:
             return nullcontext()
-        return branches.recorded(self._paths.setdefault(cut, {}))
+        return reads.recorded(self._paths.setdefault(cut, {}))
 
     def check_branches(self) -> None:
         """After the first pass."""
-        paths = {cut: self._paths.get(cut, {}) for cut in self.cuts}
-        if any(path != paths[self.cuts[0]] for path in paths.values()):
-            self.drop_tail()
-            branches.check(self.call, self.layout, paths, self.site.forks)
+        if self._paths:
+            paths = {cut: self._paths[cut] for cut in self.cuts}
+            with on_a_part():
+                branches.check(self.call, self.layout, paths, self.site.vouched, self.drop_tail)
+
+    def _check_state(self) -> None:
+        """The last cut's state is the one that stays, so all must leave the same."""
+        changes = self.call.snapshot.changes()
+        if unforeseen := changes.keys() - self.layout.state:
+            raise CannotSplit(f"its forward sets {min(unforeseen)[1]!r}")
+        for place, value in changes.items():
+            parts = tree.Tree(value)
+            found = parts.shape, [x for x in parts.leaves if not isinstance(x, Tensor)]
+            if not tree.same(self._state.setdefault(place, found), found):
+                raise CannotSplit(f"its forward sets {place[1]!r} from the batch")
 
     def _buffers(self) -> list[tuple[Tensor, int]]:
         custom = self.call.snapshot.buffers_now() if self.call.anatomy.is_custom else ()
@@ -206,8 +229,8 @@ class Split(Job):
         try:
             with self.call.aside():
                 again = super().piece(few).outputs
-        except RuntimeError as error:
-            if not is_oom(error):
+        except (RuntimeError, CannotSplit) as error:
+            if isinstance(error, RuntimeError) and not is_oom(error):
                 raise
             clear_frames(error)
             return
@@ -246,6 +269,10 @@ class Split(Job):
         self.check_unchanged()
         with self.call.aside():
             yield
+
+    def as_it_is(self) -> Undo:
+        self.check_unchanged()
+        return Undo(Snapshot(self.call.module, self.call.anatomy).restore)
 
     def drop_tail(self, for_good: bool = False) -> bool:
         dropped = super().drop_tail()

@@ -123,7 +123,7 @@ class Trace(internals.TorchDispatchMode):
         if not self._watching:
             return func(*args, **(kwargs or {}))
         full_name, names, writes, defaults = internals.describe(func)
-        if func.is_view and full_name not in ("aten::slice", "aten::lift_fresh"):
+        if func.is_view and full_name not in ("aten::slice", "aten::select", "aten::lift_fresh"):
             return func(*args, **(kwargs or {}))  # origins are kept by storage
         if "c10d" in full_name:
             raise CannotSplit("its forward communicates with other processes")
@@ -180,6 +180,11 @@ class Trace(internals.TorchDispatchMode):
             self._slices |= bit
             if made.counted and source.shape[given["dim"]] < bounds[1] < 2**62:
                 self.limits |= bit
+        elif name == "select":  # x[:, 0] shows that a second axis is time, and holds no rows
+            if given["dim"] % source.dim() == 0:
+                return
+            bounds = (given["index"],)
+            self._slices |= bit
         elif name in _POOLING:
             if not callers.called_by_user():  # a library's experts gather their tokens like this
                 return

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import graph, host, internals, losses, modes, rows, tree
+from jupyter_gpu.fitting import graph, host, internals, losses, modes, reads, rows, tree
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import CannotSplit, refuse
 from jupyter_gpu.fitting.recompute import without_reentry
@@ -80,6 +80,7 @@ class Trial:
     gradients: dict[int, Tensor] = field(default_factory=dict)  # a sketch, by the leaf's id
     input_gradients: dict[int, Tensor] = field(default_factory=dict)
     leaf_sizes: list[int] = field(default_factory=list)
+    path: reads.Path = field(default_factory=dict)
     saved: int = 0  # bytes kept for the backward that grow with the rows
     batchnorm: bool = False
     random: bool = False
@@ -135,7 +136,8 @@ def _run(trial: Trial, call: Call, guess: rows.Guess, inputs: list[Any], seed: f
 
     since = internals.next_sequence_number()
     with Undo(lambda: internals.remove_dispatch_mode(trace)), _row_by_row(call, trial):
-        with call.settings.applied(), torch.autograd.graph.saved_tensors_hooks(pack, unpack), trace:
+        packing = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+        with call.settings.applied(), packing, reads.recorded(trial.path), trace:
             result = evaluate(
                 call, inputs, guess, lambda x: trial.loss_origins.append(trace.origin(x))
             )
@@ -145,7 +147,11 @@ def _run(trial: Trial, call: Call, guess: rows.Guess, inputs: list[Any], seed: f
             _record_state(trial, call)
             _record_result(trial, result)
             if seed:
-                _differentiate(trial, result, inputs, guess, seed, since)
+                buffers = _buffers(call)
+                path: reads.Path = {}
+                with reads.recorded(path):
+                    _differentiate(trial, result, inputs, guess, seed, since)
+                _check_backward(trial, call, buffers, path)
 
 
 def _row_by_row(call: Call, trial: Trial) -> Replaced:
@@ -215,6 +221,30 @@ def _record_state(trial: Trial, call: Call) -> None:
             raise CannotSplit(f"its forward updates the buffer {name!r} from the batch")
         if call.snapshot.covers(buffer) or trial.trace.origin(buffer).fresh:
             trial.state[-index - 2, name] = 0, [_keep(buffer)]
+
+
+def _buffers(call: Call) -> list[tuple[str, Tensor, int]]:
+    """Without running statistics, which a checkpoint's second forward advances."""
+    return [
+        (name, buffer, internals.version(buffer))
+        for module in call.module.modules()
+        if not internals.keeps_running_statistics(module)
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+
+
+def _check_backward(
+    trial: Trial, call: Call, buffers: list[tuple[str, Tensor, int]], path: reads.Path
+) -> None:
+    """A gradient hook that branches, or writes to the model, would see one cut at a time."""
+    if any(line.is_users for line in path.keys() - trial.path.keys()):
+        raise CannotSplit("its backward takes a decision for the whole batch")
+    for place in call.snapshot.changes().keys() - trial.places:
+        raise CannotSplit(f"its backward sets {place[1]!r}")
+    for (name, old, then), (_, new, now) in zip(buffers, _buffers(call), strict=False):
+        if new is not old or now != then:
+            raise CannotSplit(f"its backward changes the buffer {name!r}")
+    _record_state(Trial(trial.rows, trial.trace, trial.offload), call)
 
 
 def _keep(leaf: Any) -> Any:

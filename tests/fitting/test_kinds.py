@@ -10,7 +10,7 @@ import os
 import pytest
 import torch
 
-from tests.fitting.kinds import libraries, loops, losses, models, vocabularies  # noqa: F401
+from tests.fitting.kinds import branches, libraries, loops, losses, models, vocabularies  # noqa: F401
 from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, first_difference
 from tests.support.capped import CappedCpu
 
@@ -24,6 +24,9 @@ RUNS = [
 REFUSED = {
     "another_path_for_large_batches": ["tight"],
     "checkpointed_in_segments": ["tight", "edge", "late"],
+    "grad_cam_hook_keeps_the_gradient": ["tight"],
+    "hook_adds_to_a_buffer": ["tight"],
+    "branch_in_a_gradient_hook": ["tight"],
     "hook_for_the_forward_only": ["tight", "late"],
     "reads_a_graph_through_a_closure": ["tight", "late"],
     "whole_model_checkpointed": ["tight", "edge", "late"],

@@ -332,7 +332,7 @@ def test_an_interrupt_on_leaving_a_with_block_leaves_no_mode_switched(capped):
     recipe, counter = Recipe(loss="contrastive", micro_batch=3), Interrupter()
     with recipe.fit():
         counter.run(recipe.job().run)
-    switching = re.compile(r"with .*(grad\(|thread|inference)")
+    switching = re.compile(r"with .*(grad\(|thread|inference|plain_tensors)")
     lines = [line for line in counter.visits if switching.search(linecache.getline(*line))]
     assert len(lines) >= 4
     for line in lines:

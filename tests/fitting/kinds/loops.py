@@ -516,3 +516,21 @@ def gradient_belongs_to_the_dropout_that_was_seen(job):
         loss.backward()
         job.see(ratio=model.gain.grad / loss, again=out.square().mean() / loss)
         model.zero_grad()
+
+
+@loop
+def accuracy_in_inference_mode_and_weight_decay(job, model, x, y, step):
+    out = model(x)
+    flat = out.flatten(0, 1)
+    with torch.inference_mode():
+        job.see(right=(flat.argmax(-1) == y.flatten()).sum())
+    decay = sum(weight.square().sum() for weight in model.parameters())
+    job.learn(F.cross_entropy(flat, y.flatten()) + 1e-3 * decay)
+
+
+@loop
+def loss_in_inference_mode_first(job, model, x, y, step):
+    out = model(x)
+    with torch.inference_mode():
+        job.see(logged=ce(out, y))
+    job.learn(ce(out, y))

@@ -214,80 +214,6 @@ def branch_for_rare_rows(self, x):
     return out.index_put((rare,), self.rare(x[rare])) if rare.any() else out
 
 
-def marked(x):
-    """True for row 12 alone, which the probe does not pick, and only from the third step on."""
-    return x[:, 0, 0] == 9
-
-
-def branch(function=None, *, trains=True, wrap=lambda model: model):
-    """A kind whose forward takes a decision for the whole batch."""
-
-    def register(function):
-        def run(job):
-            model = wrap(Net(function))
-            for step in job.steps(model, count=6):
-                x, y = batch()
-                x[12, 0, 0] = 9 if step in (2, 4) else 0
-                with torch.set_grad_enabled(trains):
-                    loss = ce(model(x), y)
-                job.learn(loss) if trains else job.see(loss=loss)
-
-        return kind(run, name=function.__name__)
-
-    return register(function) if function else register
-
-
-@branch
-def branch_on_any_row(self, x):
-    return self.body(x) * (2 if marked(x).any() else 3)
-
-
-@branch
-def branch_on_all_rows(self, x):
-    return self.body(x) * (2 if (~marked(x)).all().item() else 3)
-
-
-@branch
-def branch_on_membership(self, x):
-    return self.body(x) * (2 if 9 in x[:, 0, 0].long() else 3)
-
-
-@branch
-def branch_on_equal_tensors(self, x):
-    return self.body(x) * (2 if torch.equal(marked(x), torch.zeros(len(x), dtype=bool)) else 3)
-
-
-@branch
-def branch_on_the_rows_found(self, x):
-    return self.body(x).tanh() if len(x[marked(x)]) else self.body(x)
-
-
-@branch
-def branch_on_a_count(self, x):
-    return self.body(x) * (2 if (x[:, 0, 0] < 5).sum() > B - 1 else 3)
-
-
-@branch
-def branch_on_the_gradient_alone(self, x):
-    out = self.body(x)
-    return out + (out.detach() - out) * (0.5 if marked(x).any() else 0.25)
-
-
-@branch
-def branch_on_a_list(self, x):
-    return self.body(x) * (2 if any(marked(x).tolist()) else 3)
-
-
-@branch(wrap=lambda model: torch.compile(model, backend="eager"))
-def branch_in_compiled_code(self, x):
-    return self.body(x) * (2 if marked(x).any() else 3)
-
-
-@branch(trains=False)
-def branch_in_evaluation(self, x):
-    return self.body(x) * (2 if marked(x).any() else 3)
-
-
 @forward
 def checkpointed(self, x):
     return self.body[6:](checkpoint(self.body[:6], x, use_reentrant=False))
@@ -730,3 +656,44 @@ def batchnorm(name, **options):
 
 batchnorm("batchnorm_read_before_the_loss")
 batchnorm("batchnorm_cumulative", momentum=None)
+
+
+@kind
+def grad_cam_hook_keeps_the_gradient(job):
+    def run(self, x):
+        hidden = self.body[:4](x)
+        hidden.register_hook(lambda gradient: setattr(self, "gradient", gradient))
+        return self.body[4:](hidden)
+
+    model = Net(run, gradient=torch.zeros(B, T, WIDE))
+    for _ in job.steps(model):
+        x, y = batch()
+        job.learn(ce(model(x), y).sqrt())
+        job.see(kept=model.gradient)
+
+
+@kind
+def hook_adds_to_a_buffer(job):
+    def run(self, x):
+        def note(gradient):
+            self.importance += gradient.abs().sum((0, 1))
+
+        hidden = self.body[:4](x)
+        hidden.register_hook(note)
+        return self.body[4:](hidden)
+
+    model = Net(run, importance=nn.Buffer(torch.zeros(WIDE)))
+    for _ in job.steps(model):
+        x, y = batch()
+        job.learn(ce(model(x), y))
+
+
+@kind
+def spectral_norm_inside_a_checkpoint(job):
+    def run(self, x):
+        return self.body(checkpoint(self.first, x, use_reentrant=False))
+
+    model = Net(run, first=nn.utils.spectral_norm(nn.Linear(D, D)))
+    for _ in job.steps(model):
+        x, y = batch()
+        job.learn(ce(model(x), y).sqrt())

@@ -1,0 +1,72 @@
+"""Records the way that a forward takes: the truth values that Python reads from tensors."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import callers, internals
+from jupyter_gpu.fitting.callers import Line
+from jupyter_gpu.fitting.undo import Undo
+
+_COMPARING = ("equal", "allclose")
+_READING = ("__bool__", "__int__", "__float__", "item", "tolist", "numpy", *_COMPARING)
+_NUMBERS = (int, float, list, np.ndarray)
+
+NODES = Line("the graph", 0, is_users=False)  # its size shows branches that read no truth value
+Path = dict[Line, tuple[Hashable, ...]]
+_paths: dict[int, Path] = {}  # by thread
+
+
+def arms(path: Path) -> frozenset[tuple[Line, Hashable]]:
+    return frozenset((line, arm) for line in path if line != NODES for arm in path[line])
+
+
+def _noting(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        result = read(*args, **kwargs)
+        path = _paths.get(threading.get_ident())
+        of_a_mask = type(result) in _NUMBERS and args[0].dtype is torch.bool
+        if path is not None and (type(result) is bool or of_a_mask) and (line := callers.reader()):
+            values = np.asarray(result)
+            path[line] = (*path.get(line, ()), (values.any(), values.all()))
+        return result
+
+    return noted
+
+
+@functools.cache
+def _patches(may_compile: bool) -> list[tuple[Any, str, Any, Any]]:
+    """Each owner, name, own value and replacement. A function mode would slow every operator."""
+    hide: Any = torch.compiler.disable if may_compile else lambda function: function
+    places = [(Tensor, name) for name in _READING] + [(torch, name) for name in _COMPARING]
+    return [(o, name, vars(o).get(name), hide(_noting(getattr(o, name)))) for o, name in places]
+
+
+@contextmanager
+def recorded(path: Path) -> Iterator[None]:
+    patches, thread = _patches("torch._dynamo" in sys.modules), threading.get_ident()
+
+    def put_back() -> None:
+        _paths.pop(thread, None)
+        for owner, name, own, new in patches:
+            if vars(owner).get(name) is new:
+                setattr(owner, name, own) if own else delattr(owner, name)
+
+    since = internals.next_sequence_number()
+    with Undo(put_back):
+        _paths[thread] = path
+        for owner, name, own, new in patches:
+            if vars(owner).get(name) is own:
+                setattr(owner, name, new)
+        yield
+    path[NODES] = (internals.next_sequence_number() - since,)
