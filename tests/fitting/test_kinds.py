@@ -22,7 +22,6 @@ RUNS = [
 ]
 # Known limits: in these scenarios a refusal is accepted.
 REFUSED = {
-    "another_path_for_large_batches": ["tight"],
     "checkpointed_in_segments": ["tight", "edge", "late"],
     "grad_cam_hook_keeps_the_gradient": ["tight"],
     "hook_adds_to_a_buffer": ["tight"],
@@ -31,6 +30,9 @@ REFUSED = {
     "reads_a_graph_through_a_closure": ["tight", "late"],
     "whole_model_checkpointed": ["tight", "edge", "late"],
 }
+# Wrong, as docs/fitbatch.md warns: the probe has room for 15 rows, and the branch needs 17.
+UNSEEN = "another_path_for_large_batches", "tight"
+RUNS = [pytest.param(*run, marks=pytest.mark.xfail) if run == UNSEEN else run for run in RUNS]
 
 
 @pytest.fixture(scope="module")

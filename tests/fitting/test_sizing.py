@@ -202,9 +202,10 @@ def test_a_shortcut_for_rare_rows_stays_split_and_is_seldom_checked():
     job, plain = Job(Guarded, length=8), Job(Guarded, length=8)
     job.x[12, 0, 0] = plain.x[12, 0, 0] = 9
     with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+        job.run(32)
         assert quietest_step(job) == [8] * 4
     assert [size.method for size in fit.report.sizes] == ["split"]
-    assert job.distance(plain.run(6)) < ROUNDING
+    assert job.distance(plain.run(38)) < ROUNDING
 
 
 def test_one_pass_does_not_underflow_under_fp16():
