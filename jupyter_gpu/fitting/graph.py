@@ -107,7 +107,7 @@ class Sinks(ExitStack):
         super().__init__()
         self._consume = consume
         self._tapped: set[int] = set()
-        self._zeros: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._zeros: dict[tuple[torch.device, torch.dtype, torch.Size], Tensor] = {}
         self._open = False
 
     def tap(self, leaves: Iterable[Tensor]) -> None:
@@ -132,10 +132,10 @@ class Sinks(ExitStack):
         self._consume(leaf, gradient)
         if gradient.layout is not torch.strided:
             return None
-        key = gradient.device, gradient.dtype
+        key = gradient.device, gradient.dtype, gradient.shape
         if key not in self._zeros:
-            self._zeros[key] = gradient.new_zeros(())
-        return self._zeros[key].expand(gradient.shape)
+            self._zeros[key] = gradient.new_zeros(()).expand(gradient.shape)
+        return self._zeros[key]
 
     def backward(
         self,
