@@ -20,7 +20,8 @@ from torch.distributed import TCPStore, run
 
 listener = socket.create_server(("127.0.0.1", 0))
 host, port = listener.getsockname()
-store = TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+options = {"multi_tenant": True, "use_libuv": False}  # in torch 2.6, libuv takes no open socket
+store = TCPStore(host, port, is_master=True, master_listen_fd=listener.detach(), **options)
 run.main([f"--master-addr={host}", f"--master-port={port}", *sys.argv[1:]])
 """
 
@@ -97,7 +98,8 @@ def test_two_ranks_with_different_budgets_end_with_the_plain_weights(tmp_path):
         [sys.executable, "-c", TORCHRUN, "--nproc-per-node=2", EXAMPLES / "train_distributed.py"],
         cwd=tmp_path,
         env=isolated_env(
-            tmp_path, {"PYTHONUTF8": "1", **ONE_THREAD, **(interfaces if loopback else {})}
+            tmp_path,
+            {"PYTHONUTF8": "1", "USE_LIBUV": "0", **ONE_THREAD, **(interfaces if loopback else {})},
         ),
         capture_output=True,
         encoding="utf-8",

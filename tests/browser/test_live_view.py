@@ -2,6 +2,9 @@
 
 import json
 import re
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -50,9 +53,13 @@ def server(card, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server_without_bqplot(card, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    (folder / "config/labconfig").mkdir(parents=True)
-    disabled = {"disabledExtensions": {"bqplot": True, "bqscales": True}}
-    (folder / "config/labconfig/page_config.json").write_text(json.dumps(disabled))
+    installed, extensions = Path(sys.prefix, "share/jupyter/labextensions"), folder / "extensions"
+    shutil.copytree(installed, extensions, ignore=shutil.ignore_patterns("bqplot", "bqscales"))
+    apps = {
+        app: {"labextensions_path": [str(extensions)]} for app in ("LabApp", "JupyterNotebookApp")
+    }
+    (folder / "config").mkdir()
+    (folder / "config/jupyter_server_config.json").write_text(json.dumps(apps))
     server = Server(folder, card.env)
     yield server
     server.close()
