@@ -126,18 +126,20 @@ def _patch_backward() -> None:
         create_graph: bool = False,
         grad_variables: Any = None,
         inputs: Any = None,
+        **options: Any,  # that newer releases have added
     ) -> None:
+        run = functools.partial(real, **options) if options else real
         if _is_compiling() or grad_variables is not None or not _listening():
             if not _is_compiling() and _sessions:
                 _sessions[-1].backward_inside_a_model()
-            real(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
+            run(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
             return
         if not (
             inputs is None or isinstance(inputs, Tensor | dict | torch.autograd.graph.GradientEdge)
         ):
             inputs = tuple(inputs)
         _sessions[-1].backward(
-            lambda b: b.accumulate(real, tensors, grad_tensors, retain_graph, create_graph, inputs)
+            lambda b: b.accumulate(run, tensors, grad_tensors, retain_graph, create_graph, inputs)
         )
 
     @functools.wraps(real_method)
@@ -147,11 +149,14 @@ def _patch_backward() -> None:
         retain_graph: bool | None = None,
         create_graph: bool = False,
         inputs: Any = None,
+        **options: Any,
     ) -> None:
         if _is_compiling() or not _listening():
-            real_method(self, gradient, retain_graph, create_graph, inputs)
+            real_method(self, gradient, retain_graph, create_graph, inputs, **options)
         else:  # not through the mode, which could not take itself off from there
-            torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+            torch.autograd.backward(
+                self, gradient, retain_graph, create_graph, inputs=inputs, **options
+            )
 
     @functools.wraps(real_grad)
     def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -169,10 +174,10 @@ def _patch_backward() -> None:
 
 
 def _patch_apply() -> None:
-    base = internals.function_base()
+    base, bind = internals.function_entry()
 
     def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        real: Callable[..., Any] = super(base, kind).apply  # type: ignore[arg-type]
+        real: Callable[..., Any] = bind(None, kind)
         if _is_compiling() or not _listening():
             return real(*args, **kwargs)
         return _sessions[-1].apply(real, args, kwargs)

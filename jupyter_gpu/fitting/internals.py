@@ -163,9 +163,14 @@ def empty_checkpoints(
             frame.is_recomputed.clear()
 
 
-def function_base() -> type:
-    """The class whose `apply` every autograd.Function reaches, even through `f = F.apply`."""
-    return torch.autograd.function._SingleLevelFunction
+def function_entry() -> tuple[type, Callable[[None, type], Any]]:
+    """The class whose `apply` every autograd.Function reaches, and what binds the real one.
+
+    Where `Function.apply` is written in Python, an earlier `f = F.apply` gets there too.
+    """
+    real, public = vars(_C._FunctionBase)["apply"], torch.autograd.Function
+    direct = vars(public).get("apply") is real
+    return public if direct else torch.autograd.function._SingleLevelFunction, real.__get__
 
 
 def _mode_count() -> int:
@@ -314,7 +319,7 @@ def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
         return (
             len(parameters_of(module)) == len(concatenate([leaf.detach()]))
             and describe(torch.ops.aten.add_.Tensor)[2] == ("self",)
-            and issubclass(torch.autograd.Function, function_base())
+            and issubclass(torch.autograd.Function, function_entry()[0])
             and all(hasattr(_C, n) for n in ("_swap_tensor_impl", "DisableTorchFunctionSubclass"))
         )
 

@@ -100,7 +100,7 @@ def overriding(
 
     def below(module: nn.Module) -> None:
         for part in _parts(module, size, override):
-            if isinstance(part, torch.jit.ScriptModule):
+            if isinstance(part, getattr(torch.jit, "ScriptModule", ())):
                 continue
             callable_ = type(part).forward is not nn.Module.forward
             if callable_ and not anatomy_of(part).runs_once() and choose(part):

@@ -176,8 +176,11 @@ def test_the_model_and_the_generators_are_unchanged(train, interrupted):
     assert model.rnn.weight_ih_l0.grad is not None
 
 
+SCRIPT = [torch.jit.script] if hasattr(torch.jit, "script") else []  # gone in torch 2.16
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("wrap", [torch.jit.script, torch.compile, nn.DataParallel])
+@pytest.mark.parametrize("wrap", [*SCRIPT, torch.compile, nn.DataParallel])
 def test_wrapped_models(wrap):
     model, x = mlp(), torch.randn(4, 8)
     plain = memory("model(x)", model=model, x=x)

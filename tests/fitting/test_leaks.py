@@ -12,6 +12,8 @@ from tests.fitting import harness
 from tests.fitting.harness import Job, Net
 from tests.fitting.processes import in_a_process
 
+# Python keeps up to 4,096 attribute names that C code has looked up.
+clear_caches = getattr(sys, "_clear_internal_caches", sys._clear_type_cache)
 WAYS = {
     "unsplit": (None, F.cross_entropy),
     "one_pass": (2, F.cross_entropy),
@@ -30,6 +32,7 @@ def growth(way):
             del job.gradients[:], job.losses[:]
         tensors = capped.live()
         gc.collect()
+        clear_caches()
         return tensors, sys.getallocatedblocks(), Counter(map(type, gc.get_objects()))
 
     gc.disable()

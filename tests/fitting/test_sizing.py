@@ -160,11 +160,11 @@ def test_a_loss_inside_the_model_takes_one_forward_for_each_micro_batch():
 
 
 def test_any_other_loss_repeats_all_cuts_but_the_last():
-    job = Job(Counted, harness.contrastive, length=8)
+    job = Job(Counted, harness.contrastive)
     with jupyter_gpu.fitbatch(micro_batch=8):
         forwards = quietest_step(job)
     assert set(forwards) == {8} and len(forwards) <= 7
-    assert job.distance(Job(Counted, harness.contrastive, length=8).run(6)) < ROUNDING
+    assert job.distance(Job(Counted, harness.contrastive).run(6)) < ROUNDING
 
 
 @pytest.mark.parametrize("strikes", ["loss", "backward"])

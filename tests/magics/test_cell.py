@@ -120,8 +120,8 @@ def test_ooms_and_pauses_are_marked(kernel, gate):
 
 def test_faults_in_the_monitor_never_break_the_cell(kernel, nvml, gate):
     kernel.run("import sys; sys.modules['bqplot'] = None")
-    run = kernel.start(f"%%gpu --view chart\n{WAIT.format(str(gate))}\n'fine'")
-    kernel.read_until(run, sent("1.0 / 15.0 GiB"))
+    run = kernel.start(f"%%gpu --view chart\nprint('begun')\n{WAIT.format(str(gate))}\n'fine'")
+    kernel.read_until(run, lambda _: "begun" in run.stdout)
     nvml.fail(fake_nvml.GPU_IS_LOST, gpu=0)
     kernel.read_until(run, sent("not answering"))
     nvml.hang()

@@ -258,7 +258,8 @@ def wrapped(name, wrap, **options):
 
 
 wrapped("compiled", lambda model: torch.compile(model, backend="eager"))
-wrapped("traced", lambda model: torch.jit.trace(model, batch()[0]))
+if hasattr(torch.jit, "trace"):  # gone in torch 2.16
+    wrapped("traced", lambda model: torch.jit.trace(model, batch()[0]))
 wrapped("fx_graph", torch.fx.symbolic_trace)
 wrapped("data_parallel", nn.DataParallel)
 
