@@ -128,7 +128,7 @@ def _patch_backward() -> None:
         inputs: Any = None,
         **options: Any,  # that newer releases have added
     ) -> None:
-        run = functools.partial(real, **options) if options else real
+        run: Any = functools.partial(real, **options) if options else real
         if _is_compiling() or grad_variables is not None or not _listening():
             if not _is_compiling() and _sessions:
                 _sessions[-1].backward_inside_a_model()

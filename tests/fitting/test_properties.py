@@ -237,12 +237,14 @@ class Interrupter:
         return self._trace
 
     def run(self, function):
-        before = sys.gettrace()
+        # An interrupt in a finalizer is dropped. Pytest's hook would keep its frames and tensors.
+        before, hook, sys.unraisablehook = sys.gettrace(), sys.unraisablehook, lambda _: None
         sys.settrace(self._trace)
         try:
             function()
         finally:
             sys.settrace(before)
+            sys.unraisablehook = hook
 
 
 def model_state(model):
@@ -315,7 +317,6 @@ def interrupt(capped, recipe, failing, place):
     return stopped
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_interrupt_at_any_line_leaves_the_model_and_torch_intact(capped):
     stopped = []
 
@@ -339,7 +340,6 @@ def test_an_interrupt_on_leaving_a_with_block_leaves_no_mode_switched(capped):
         assert interrupt(capped, recipe, None, (*line, 1))
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_interrupt_during_a_rescue_leaves_the_model_and_torch_intact(capped):
     recipe, stopped = Recipe(loss="contrastive"), []
     step = allocations(capped, recipe) // STEPS
