@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import signal
 import subprocess
 import sys
 import threading
@@ -117,7 +118,15 @@ def test_a_sensor_that_stops_answering_ends_the_pause(loop, local_nvml, monkeypa
     assert [mark.kind for mark in loop.sampler.history.marks()][-1] == "resume"
 
 
-def test_an_interrupt_gets_through_a_pause(loop, local_nvml):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with interrupts ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_gets_through_a_pause(loop, local_nvml, interruptible):
     def script():
         local_nvml.set(0, temperature_c=90)
         loop.assert_paused()
