@@ -31,9 +31,13 @@ def caller() -> FrameType | None:
     return next((f for f in frames if _module(f).partition(".")[0] not in ours), None)
 
 
+def is_users(frame: FrameType) -> bool:
+    return is_users_module(_module(frame))
+
+
 def called_by_user() -> bool:
     frame = caller()
-    return frame is not None and is_users_module(_module(frame))
+    return frame is not None and is_users(frame)
 
 
 class Line(NamedTuple):

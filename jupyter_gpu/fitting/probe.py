@@ -25,6 +25,7 @@ from jupyter_gpu.fitting.errors import (
 )
 from jupyter_gpu.fitting.judge import MIXES, Disagreement, Judge
 from jupyter_gpu.fitting.losses import Formula
+from jupyter_gpu.fitting.thresholds import Thresholds
 from jupyter_gpu.fitting.trial import Trial
 
 TOO_LARGE = "not even two rows fit"
@@ -63,6 +64,7 @@ class Layout:
     counts: bool  # whether the forward keeps a count, on which anything may depend
     linear: bool  # whether the backward may start from any multiple of the true gradient
     arms: frozenset[tuple[Line, Hashable]]  # of branches, that the probe has been through
+    thresholds: Thresholds | None
 
 
 class Way(NamedTuple):
@@ -147,8 +149,16 @@ def _probe(
         scaled = run(indices[:size], 4.0 if whole.trace.float16 else 4096.0)
         linear = Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
     cost = _cost(call, whole, rules, total)
+    thresholds = None
     if call.anatomy.is_custom:
-        _check_many_rows(call, guess, halves[1], indices[size:], rules, judge, affordable(cost))
+        thresholds = Thresholds.find(functools.partial(trial.run, call, guess), indices[size:])
+        check = functools.partial(_check_many_rows, call, guess, halves[1], indices[size:], rules)
+        most = min(max(affordable(cost), 5), total)
+        count = ((max(most, 5) - size - 1) | 1) + size  # odd before, for models that pair rows up
+        if count <= total and check(judge, count):
+            thresholds.vouch(count)
+        if most == total and not thresholds.cover(total) and check(judge, total):
+            thresholds.vouch(total)
     return Layout(
         guess,
         rules,
@@ -163,6 +173,7 @@ def _probe(
         whole.counts,
         linear,
         reads.arms(whole.path) & reads.arms(halves[0].path),
+        thresholds,
     )
 
 
@@ -244,13 +255,12 @@ def _check_many_rows(
     rules: tuple[Rule | Formula, ...],
     judge: Judge,
     count: int,
-) -> None:
-    """The last rows must come out the same behind many others: a capacity may only bind there."""
-    total = guess.rows(call.inputs())
-    before = (max(min(count, total), 5) - alone.rows - 1) | 1  # odd, for models that pair rows up
-    count = before + alone.rows
-    if count > total:
-        return
+) -> bool:
+    """The last rows must come out the same behind many others: a capacity may only bind there.
+
+    False if there was no room to try.
+    """
+    before = count - alone.rows
     try:
         crowded = trial.run(call, guess, [*range(before), *indices])
         others = trial.run(call, guess, list(range(before))) if crowded.totals else None
@@ -258,13 +268,14 @@ def _check_many_rows(
         if not is_oom(error):
             raise
         clear_frames(error)
-        return
+        return False
     for index, rule in enumerate(rules):
         if isinstance(rule, int):
             last = rows.take(crowded.outputs[index], rule, rows.Cut(before, count, count))
             judge.values(last, index, alone)
     for index, value in enumerate(others.totals if others else ()):
         judge.total(value + alone.totals[index], index, crowded)
+    return True
 
 
 def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: int) -> Cost:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting import callers, internals
 from jupyter_gpu.fitting.callers import Line
-from jupyter_gpu.fitting.undo import Undo
+from jupyter_gpu.fitting.undo import Patched, Undo
 
 _COMPARING = ("equal", "allclose")
 _READING = ("__bool__", "__int__", "__float__", "item", "tolist", "numpy", *_COMPARING)
@@ -55,18 +55,9 @@ def _patches(may_compile: bool) -> list[tuple[Any, str, Any, Any]]:
 @contextmanager
 def recorded(path: Path) -> Iterator[None]:
     patches, thread = _patches("torch._dynamo" in sys.modules), threading.get_ident()
-
-    def put_back() -> None:
-        _paths.pop(thread, None)
-        for owner, name, own, new in patches:
-            if vars(owner).get(name) is new:
-                setattr(owner, name, own) if own else delattr(owner, name)
-
+    free = [(owner, name, new) for owner, name, own, new in patches if vars(owner).get(name) is own]
     since = internals.next_sequence_number()
-    with Undo(put_back):
+    with Undo(lambda: _paths.pop(thread, None)), Patched(free):
         _paths[thread] = path
-        for owner, name, own, new in patches:
-            if vars(owner).get(name) is own:
-                setattr(owner, name, new)
         yield
     path[NODES] = (internals.next_sequence_number() - since,)

@@ -31,6 +31,7 @@ from jupyter_gpu.fitting.probe import Rule
 from jupyter_gpu.fitting.rows import Cut
 from jupyter_gpu.fitting.sizing import Plan, Site
 from jupyter_gpu.fitting.snapshot import Snapshot
+from jupyter_gpu.fitting.thresholds import BRANCHES
 from jupyter_gpu.fitting.undo import Undo
 
 _DRAWING = re.compile("rand|normal|bernoulli|multinomial|dropout|gumbel|poisson")
@@ -47,6 +48,9 @@ class Split(Job):
 
     def __init__(self, call: Call, site: Site, plan: Plan, planner: Planner) -> None:
         assert plan.layout and plan.cuts
+        sizes = {plan.cuts[0].rows, *(cut.size for cut in plan.cuts)}
+        if plan.layout.thresholds and not all(map(plan.layout.thresholds.cover, sizes)):
+            raise CannotSplit(BRANCHES)
         self.call, self.site, self.plan, self.layout = call, site, plan, plan.layout
         self.name, self.eps, self.cuts = call.name, plan.layout.eps, plan.cuts
         self.inputs, self.axes = call.inputs(), list(plan.layout.guess.axes)

@@ -59,3 +59,22 @@ def _put_back(changes: list[tuple[MutableMapping[str, Any], str, Any, Any]]) -> 
                 del home[key]
             else:
                 home[key] = old
+
+
+class Patched(Undo):
+    """Like `Replaced`, for the attributes of classes and modules."""
+
+    def __init__(self, changes: list[tuple[Any, str, Any]]) -> None:
+        self._changes = [(o, name, vars(o).get(name, _MISSING), new) for o, name, new in changes]
+        super().__init__(functools.partial(_set_back, self._changes))
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        for owner, name, _, new in self._changes:
+            setattr(owner, name, new)
+
+
+def _set_back(changes: list[tuple[Any, str, Any, Any]]) -> None:
+    for owner, name, old, new in changes:
+        if vars(owner).get(name) is new:
+            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)

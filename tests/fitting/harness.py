@@ -157,6 +157,7 @@ def torch_state() -> dict[str, object]:
         "Net.forward": Net.forward,
         "Tensor": dict(vars(torch.Tensor)),
         "comparisons": (torch.equal, torch.allclose),
+        "len": len,
         "backward": torch.autograd.backward,
         "grad": torch.autograd.grad,
         "Function.apply": [vars(kind).get("apply") for kind in torch.autograd.Function.__mro__],

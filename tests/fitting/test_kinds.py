@@ -10,7 +10,15 @@ import os
 import pytest
 import torch
 
-from tests.fitting.kinds import branches, libraries, loops, losses, models, vocabularies  # noqa: F401
+from tests.fitting.kinds import (  # noqa: F401
+    branches,
+    libraries,
+    loops,
+    losses,
+    models,
+    thresholds,
+    vocabularies,
+)
 from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, first_difference
 from tests.support.capped import CappedCpu
 
@@ -30,9 +38,6 @@ REFUSED = {
     "reads_a_graph_through_a_closure": ["tight", "late"],
     "whole_model_checkpointed": ["tight", "edge", "late"],
 }
-# Wrong, as docs/fitbatch.md warns: the probe has room for 15 rows, and the branch needs 17.
-UNSEEN = "another_path_for_large_batches", "tight"
-RUNS = [pytest.param(*run, marks=pytest.mark.xfail) if run == UNSEEN else run for run in RUNS]
 
 
 @pytest.fixture(scope="module")

@@ -491,11 +491,6 @@ def zero_parameter_for_each_row(self, x):
 
 
 @forward
-def another_path_for_large_batches(self, x):
-    return self.body(x - x.mean(0) if len(x) > 16 else x)
-
-
-@forward
 def penalty_for_duplicate_rows(self, x):
     keys = (x[:, 0, 0] * 30).long()
     _, inverse, counts = keys.unique(return_inverse=True, return_counts=True)
