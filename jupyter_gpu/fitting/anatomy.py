@@ -90,9 +90,6 @@ class Anatomy:
         if any(type(w).__name__ == "DTensor" or hasattr(w, "ds_id") for w in self.weights()):
             self.sharded = self.sharded or "FSDP or DeepSpeed"
         self.is_wrapper = "DistributedDataParallel" in kinds
-        self.is_compiled = "OptimizedModule" in kinds or any(
-            vars(module).get("_compiled_call_impl") for module in modules
-        )
         # Learnt from earlier calls:
         self._seen: set[bool] = set()  # the values of `training` that it was called with
         self.sites: dict[Any, Any] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -217,14 +218,18 @@ class Call:
             yield
 
     def uncompiled(self) -> AbstractContextManager[Any]:
-        """Compiled code cannot be looked into, and would be compiled again for each size."""
-        return _eager() if self.anatomy.is_compiled else nullcontext()
+        """Compiled code cannot be looked into, and would be compiled again for each size.
+
+        Any forward may call a compiled function, which a dispatch mode would disable for good.
+        """
+        return _eager() if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager
 def _eager() -> Iterator[None]:
-    stance = torch.compiler.set_stance("force_eager")  # takes effect at once
-    with Undo(lambda: stance.__exit__(None, None, None)):
+    stances: list[Any] = []
+    with Undo(lambda: stances and stances[0].__exit__(None, None, None)):
+        stances.append(torch.compiler.set_stance("force_eager"))  # takes effect at once
         yield
 
 

@@ -102,8 +102,15 @@ class Planning:
         finding.uses, finding.call = finding.uses + 1, call.serial
         known = finding.layout
         wider = known and call.work() > 1.5 * known.cost.width * known.guess.rows(call.inputs())
-        if finding.uses >= finding.due or wider or (known and known.counts):
-            finding.due = 2 * finding.uses
+        numbers = call.snapshot.numbers()
+        if (
+            finding.uses >= finding.due
+            or wider
+            or finding.is_outdated_by(numbers)
+            or (known and known.counts)
+            or (known and known.thresholds and known.thresholds.takes_a_new_arm(call))
+        ):
+            finding.due, finding.numbers = 2 * finding.uses, numbers
             try:
                 finding.layout = self._probe(call, site, known)
             except CannotSplit as reason:

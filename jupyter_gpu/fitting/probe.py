@@ -151,14 +151,8 @@ def _probe(
     cost = _cost(call, whole, rules, total)
     thresholds = None
     if call.anatomy.is_custom:
-        thresholds = Thresholds.find(functools.partial(trial.run, call, guess), indices[size:])
-        check = functools.partial(_check_many_rows, call, guess, halves[1], indices[size:], rules)
-        most = min(max(affordable(cost), 5), total)
-        count = ((max(most, 5) - size - 1) | 1) + size  # odd before, for models that pair rows up
-        if count <= total and check(judge, count):
-            thresholds.vouch(count)
-        if most == total and not thresholds.cover(total) and check(judge, total):
-            thresholds.vouch(total)
+        thresholds = Thresholds(call, guess, size, known.thresholds if known else None)
+        _check_many_rows(call, guess, halves[1], indices[size:], rules, judge, affordable(cost))
     return Layout(
         guess,
         rules,
@@ -255,12 +249,13 @@ def _check_many_rows(
     rules: tuple[Rule | Formula, ...],
     judge: Judge,
     count: int,
-) -> bool:
-    """The last rows must come out the same behind many others: a capacity may only bind there.
-
-    False if there was no room to try.
-    """
-    before = count - alone.rows
+) -> None:
+    """The last rows must come out the same behind many others: a capacity may only bind there."""
+    total = guess.rows(call.inputs())
+    before = (max(min(count, total), 5) - alone.rows - 1) | 1  # odd, for models that pair rows up
+    count = before + alone.rows
+    if count > total:
+        return
     try:
         crowded = trial.run(call, guess, [*range(before), *indices])
         others = trial.run(call, guess, list(range(before))) if crowded.totals else None
@@ -268,14 +263,13 @@ def _check_many_rows(
         if not is_oom(error):
             raise
         clear_frames(error)
-        return False
+        return
     for index, rule in enumerate(rules):
         if isinstance(rule, int):
             last = rows.take(crowded.outputs[index], rule, rows.Cut(before, count, count))
             judge.values(last, index, alone)
     for index, value in enumerate(others.totals if others else ()):
         judge.total(value + alone.totals[index], index, crowded)
-    return True
 
 
 def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: int) -> Cost:

@@ -18,6 +18,8 @@ _HEADROOM = 0.98  # for what the estimate misses
 _FIRST_LOOK = 8  # calls until the first look for memory that has come back
 _LAST_LOOK = 512
 _WORTH_GROWING = 1.15
+_ALWAYS_PROBED = 32  # changes to a model's numbers
+_PROBE_GAP = 64  # the fewest calls between probes for later changes
 
 Thrift = Literal["none", "parts", "recompute", "offload", "parts+offload"]
 INSIDE_A_SPLIT: tuple[Thrift, ...] = ("none", "recompute", "offload")
@@ -53,6 +55,15 @@ class Finding:
     uses: int = 0
     due: int = 1
     call: int = -1  # the last one that was counted
+    numbers: list[float] = field(default_factory=list)  # on the model, at the last probe
+    changes: int = 0  # calls that found other numbers
+
+    def is_outdated_by(self, numbers: list[float]) -> bool:
+        """A schedule that changes a number at every step must not cause a probe at every step."""
+        if numbers == self.numbers:
+            return False
+        self.changes += 1
+        return self.changes <= _ALWAYS_PROBED or self.uses - self.due // 2 >= _PROBE_GAP
 
 
 @dataclass

@@ -84,6 +84,10 @@ class Snapshot:
         ]
         return *self._flags, *self._trained, *plain
 
+    def numbers(self) -> list[float]:
+        """Such as an epoch, with which a part of the forward may begin."""
+        return [x for x in values_of(self._attributes) if type(x) in (int, float) and x == x]
+
     def _keep_attributes(self) -> None:
         self._attributes = list(map(dict.copy, self._anatomy.custom_attributes(self._root)))
         for index, key in self._anatomy.containers:

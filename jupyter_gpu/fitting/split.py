@@ -49,7 +49,7 @@ class Split(Job):
     def __init__(self, call: Call, site: Site, plan: Plan, planner: Planner) -> None:
         assert plan.layout and plan.cuts
         sizes = {plan.cuts[0].rows, *(cut.size for cut in plan.cuts)}
-        if plan.layout.thresholds and not all(map(plan.layout.thresholds.cover, sizes)):
+        if plan.layout.thresholds and not plan.layout.thresholds.cover(call, sizes):
             raise CannotSplit(BRANCHES)
         self.call, self.site, self.plan, self.layout = call, site, plan, plan.layout
         self.name, self.eps, self.cuts = call.name, plan.layout.eps, plan.cuts

@@ -112,6 +112,27 @@ def test_forked_workers_only_load_data(persistent):
     assert [(size.micro_batch, size.calls) for size in report.sizes] == [(8, 4)]
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_function_in_a_forward_stays_compiled(fullgraph):
+    runs = []
+
+    def backend(graph, _):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x.cos(), backend=backend, fullgraph=fullgraph)
+
+    class Compiling(harness.Net):
+        def forward(self, x):
+            return super().forward(compiled(x))
+
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        job = Job(Compiling).run()
+    runs.clear()
+    assert job.distance(Job(Compiling).run()) < ROUNDING
+    assert len(runs) == 3
+
+
 def test_a_model_on_another_thread_runs_plain():
     job, other = Job(), Job()
     with jupyter_gpu.fitbatch(micro_batch=8) as fit:

@@ -48,7 +48,7 @@ def test_the_figures_of_a_message_are_read():
 
 
 class Failing(Net):
-    """Raises for more rows than `most`."""
+    """Raises, as an allocator would, for more bytes than `most` rows have."""
 
     def __init__(self, make_error, most=0):
         super().__init__()
@@ -56,7 +56,7 @@ class Failing(Net):
         self.make_error, self.most, self.raised = make_error, most, lambda: raised
 
     def forward(self, x):
-        if len(x) > self.most:
+        if x.nbytes > self.most * x[0].nbytes:
             self.raised().append(self.make_error())
             raise self.raised()[-1]
         return super().forward(x)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import jupyter_gpu
-from tests.fitting.harness import ROUNDING, Job, Net, peak_of, room
+from jupyter_gpu.fitting import planning
+from tests.fitting.harness import ROUNDING, Job, Net
 
 
 def with_input(prepare):
@@ -61,15 +62,6 @@ def test_a_harmless_test_leaves_the_model_split(prepare):
     assert methods_of(prepare) == {"split"}
 
 
-def test_the_whole_batch_arm_is_tried_where_it_fits_without_activations(capped):
-    build = with_input(lambda x: x.clone() if len(x) == 32 else x)
-    plain, job = Job(build), Job(build)
-    with room(capped, 0.8 * peak_of(capped, plain.run)), jupyter_gpu.fitbatch() as fit:
-        job.run()
-    assert job.distance(plain) < ROUNDING
-    assert {size.method for size in fit.report.sizes} == {"split"}
-
-
 def test_single_rows_are_avoided_where_they_take_another_arm():
     assert methods_of(lambda x: x * 2 if len(x) > 1 else x, micro_batch=1) == {"split"}
 
@@ -83,6 +75,49 @@ def test_a_larger_batch_between_probes_is_noticed(capsys):
 
     assert "parts" in methods_of(lambda x: x - x.mean(0) if len(x) > 30 else x, run=run)
     assert "its forward tests the size of the batch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [lambda x: x.shape[1] > 10, lambda x: x.shape[0] * x.shape[1] > 330],
+    ids=["length", "tokens"],
+)
+def test_a_longer_batch_between_probes_is_noticed(condition):
+    def run(job):
+        for length in (10, 10, 10, 10, 11):
+            job.step(length)
+
+    assert "parts" in methods_of(lambda x: x - x.mean(0) if condition(x) else x, run=run)
+
+
+class Scheduled(Net):
+    def __init__(self):
+        super().__init__(depth=1)
+        self.epoch = 1
+
+    def forward(self, x):
+        return super().forward(x - x.mean(0) if self.epoch > 1 else x)
+
+
+def test_a_number_that_changes_on_the_model_causes_a_probe():
+    def run(job):
+        job.run(4).model.epoch = 2
+        return job.run(1)
+
+    with jupyter_gpu.fitbatch(micro_batch=5):
+        job = run(Job(Scheduled))
+    assert job.distance(run(Job(Scheduled))) < ROUNDING
+
+
+def test_a_number_that_changes_at_every_step_causes_few_probes(monkeypatch):
+    probes, real = [], planning.probe
+    monkeypatch.setattr(planning, "probe", lambda *args: probes.append(1) or real(*args))
+    job = Job(Scheduled, rows=8, length=2)
+    with jupyter_gpu.fitbatch(micro_batch=4):
+        for step in range(200):
+            job.model.epoch = 1 / (step + 1)
+            job.step()
+    assert 32 < len(probes) < 40
 
 
 def test_sizes_that_the_forward_keeps_act_as_numbers():
