@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import nbformat
+from playwright.sync_api import TimeoutError as PageTimeout
 
 from tests.support.kernel import PATIENCE_S, isolated_env, wait_until
 
@@ -88,12 +89,17 @@ class NotebookPage:
         page.set_default_timeout(PATIENCE_S * 1000)
         route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
         page.goto(f"{url or server.url}{route}/{name}?token={server.token}")
-        self.wait_for_kernel()
+        try:
+            self.wait_for_kernel(PATIENCE_S / 2)
+        except PageTimeout:  # Jupyter's own start can stall, before any cell has run
+            page.reload()
+            self.wait_for_kernel()
 
-    def wait_for_kernel(self) -> None:
+    def wait_for_kernel(self, seconds: float = PATIENCE_S) -> None:
         kernel = f"{self._PANEL}?.sessionContext?.session?.kernel"
         self.page.wait_for_function(
-            f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'"
+            f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'",
+            timeout=seconds * 1000,
         )
 
     def cell(self, index: int):
