@@ -258,7 +258,7 @@ class Fitter:
             if plan.thrift.endswith("offload"):
                 stack.enter_context(host.Offload())
             if plan.thrift == "recompute":
-                stack.enter_context(recompute.blocks(call.module))
+                stack.enter_context(recompute.blocks(call.module, plan.kept))
             elif parent and plan.thrift.startswith("parts"):
                 stack.enter_context(self._parts(call.module, parent))
             yield

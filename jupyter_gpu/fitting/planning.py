@@ -22,7 +22,8 @@ KEEP_BATCHNORM = "--exact keeps BatchNorm on the whole batch"
 EXAMINED = "the gradient at one of its outputs is looked at"
 _MOST_FINDINGS = 64
 _BY_PARTS: tuple[Thrift, ...] = ("parts", "offload", "parts+offload")
-_BY_BLOCKS: tuple[Thrift, ...] = ("recompute", "offload", "parts+offload")
+_BY_BLOCKS: tuple[Thrift, ...] = ("recompute", "recompute", "offload", "parts+offload")
+_KEPT_AT_FIRST = 0.3  # of the layers; the second way of recomputing keeps the last block only
 _SAFELY_SMALLER = 0.6  # of the work that did not fit, where there is no estimate
 _MOST_REMEMBERED = 256
 
@@ -159,6 +160,7 @@ class Planning:
                 work,
                 reason=finding.reason,
                 last=level == len(ladder) - 1,
+                kept=0 if level else _KEPT_AT_FIRST,
             )
         rows, counted = layout.guess.rows(call.inputs()), self._budget.counts(call.devices())
         if counted and not trained and site.room is not None:

@@ -134,10 +134,14 @@ def worth_splitting(module: nn.Module) -> bool:
     return anatomy.is_model and not cheap and not anatomy.has_collectors()
 
 
-def blocks(root: nn.Module) -> Replaced:
-    """Within it, the root's blocks are recomputed, but for the last: the backward starts there."""
+def blocks(root: nn.Module, kept: float = 0) -> Replaced:
+    """Within it, the root's blocks are recomputed, but for the last: the backward starts there.
+
+    `kept` is a share of all layers that may be left out with it.
+    """
     size = block_size(root)
-    return overriding(root, size, lambda module: is_block(module, size + 2), recomputed, size + 2)
+    spare = max(size + 2, kept * layers(root))
+    return overriding(root, size, lambda module: is_block(module, size + 2), recomputed, spare)
 
 
 def is_block(module: nn.Module, size: float) -> bool:

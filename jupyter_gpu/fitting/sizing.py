@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     spill: bool = False  # keep the joined outputs on the host
     reason: str = ""  # why there are no cuts
     last: bool = False  # no thriftier plan is left
+    kept: float = 0  # the share of the layers that need not be recomputed
 
     @property
     def is_stopgap(self) -> bool:

@@ -127,6 +127,26 @@ def test_exact_keeps_batchnorm_on_the_whole_batch(capped, capsys):
     assert "recomputed" in capsys.readouterr().err
 
 
+def test_fewer_blocks_are_recomputed_where_there_is_room(capped, monkeypatch):
+    def build():
+        return harness.Net(harness.BatchNorm, depth=64)
+
+    runs, real = [], torch.batch_norm
+    monkeypatch.setattr(torch, "batch_norm", lambda *args: runs.append(1) or real(*args))
+    plain, counts = Job(build), []
+    need = harness.peak_of(capped, plain.run)
+    for share in (0.8, 0.24):
+        job = Job(build)
+        with harness.room(capped, share * need), jupyter_gpu.fitbatch(exact=True) as fit:
+            job.run(2)
+            runs.clear()
+            job.step()
+        counts.append(len(runs))
+        assert job.distance(plain) < ROUNDING
+        assert {size.method for size in fit.report.sizes} == {"recompute"}
+    assert 64 < counts[0] < counts[1] < 128
+
+
 def test_exact_refuses_where_only_a_split_would_fit(capped):
     job = Job(harness.with_batchnorm)
     state = harness.flat([*job.model.parameters(), *job.model.buffers()])
