@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from jupyter_gpu.fitting import contents, engagement, internals
 from jupyter_gpu.fitting.session import Session
+from jupyter_gpu.fitting.undo import Patch
 
 # Methods through which people enter their own models. Others may log or step, and are not rerun.
 _ENTRIES = re.compile(r"(forward|encode|decode|embed)(_\w+)?|(extract_|get_)?features")
-_MISSING = object()
 _is_compiling = torch.compiler.is_compiling
 
 _sessions: list[Session] = []
-_patches: list[tuple[Any, str, Any, Any]] = []
+_patches: list[Patch] = []
 
 
 def start(session: Session) -> None:
@@ -42,9 +42,7 @@ def stop(session: Session) -> None:
         _sessions.remove(session)
     engagement.listener = _sessions[-1].thread if _sessions else 0
     while _patches and not _sessions:
-        owner, name, old, new = _patches[-1]
-        if vars(owner).get(name) is new:
-            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+        _patches[-1].take_back()
         _patches.pop()
 
 
@@ -60,8 +58,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def _patch(owner: Any, name: str, new: Any) -> None:
-    _patches.append((owner, name, vars(owner).get(name, _MISSING), new))
-    setattr(owner, name, new)
+    patch = Patch(owner, name, new)
+    _patches.append(patch)
+    patch.apply()
 
 
 def _install() -> None:

@@ -61,20 +61,36 @@ def _put_back(changes: list[tuple[MutableMapping[str, Any], str, Any, Any]]) -> 
                 home[key] = old
 
 
+class Patch:
+    """A new value for an attribute of a class or a module."""
+
+    def __init__(self, owner: Any, name: str, new: Any) -> None:
+        self._owner, self._name, self._new = owner, name, new
+        self._old = vars(owner).get(name, _MISSING)
+
+    def apply(self) -> None:
+        setattr(self._owner, self._name, self._new)
+
+    def take_back(self) -> None:
+        """Safe to repeat. A value that was overwritten meanwhile stays."""
+        owner, name, old = self._owner, self._name, self._old
+        if vars(owner).get(name) is self._new:
+            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+
+
 class Patched(Undo):
     """Like `Replaced`, for the attributes of classes and modules."""
 
     def __init__(self, changes: list[tuple[Any, str, Any]]) -> None:
-        self._changes = [(o, name, vars(o).get(name, _MISSING), new) for o, name, new in changes]
-        super().__init__(functools.partial(_set_back, self._changes))
+        self._patches = [Patch(*change) for change in changes]
+        super().__init__(functools.partial(_take_back, self._patches))
 
     def __enter__(self) -> None:
         super().__enter__()
-        for owner, name, _, new in self._changes:
-            setattr(owner, name, new)
+        for patch in self._patches:
+            patch.apply()
 
 
-def _set_back(changes: list[tuple[Any, str, Any, Any]]) -> None:
-    for owner, name, old, new in changes:
-        if vars(owner).get(name) is new:
-            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+def _take_back(patches: list[Patch]) -> None:
+    for patch in patches:
+        patch.take_back()
