@@ -1,7 +1,7 @@
 """Sets up .venv beside this file, and runs something in it.
 
     python run.py quickstart [JupyterLab options]   opens examples/quickstart.ipynb
-    python run.py test [pytest options]             runs the tests
+    python run.py test [pytest options]             runs the tests, then those of the simulated card
     python run.py install                           only installs, with the test tools
 
 A torch that is already in .venv is never replaced. For a particular build, install it there first.
@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 BROWSERS = "chromium", "chromium-browser", "google-chrome"
+PASSED, FAILED, NONE_CHOSEN = 0, 1, 5  # pytest's exit statuses
 
 TORCH_VERSION = "from importlib.metadata import version; print(version('torch'))"
 PLAYWRIGHTS_CHROMIUM = """
@@ -69,16 +70,24 @@ def install(extra: str) -> None:
     stamp.write_text(state)
 
 
-def hand_over(module: str, arguments: list[str]) -> None:
-    """Runs a module of .venv as if the environment were activated, and exits with its status."""
+def activate() -> None:
     os.environ["PATH"] = os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", "")])
     os.chdir(ROOT)
-    command = [str(PYTHON), "-m", module, *arguments]
+
+
+def call(module: str, arguments: list[str]) -> int:
+    child = subprocess.Popen([PYTHON, "-m", module, *arguments])
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the child's to answer
+    status = child.wait()
+    signal.signal(signal.SIGINT, before)
+    return status
+
+
+def hand_over(module: str, arguments: list[str]) -> None:
+    """Runs a module of .venv, and exits with its status."""
     if os.name != "nt":
-        os.execv(PYTHON, command)
-    child = subprocess.Popen(command)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the child's to answer
-    sys.exit(child.wait())
+        os.execv(PYTHON, [str(PYTHON), "-m", module, *arguments])
+    sys.exit(call(module, arguments))
 
 
 def has_chromium() -> bool:
@@ -97,6 +106,7 @@ def quickstart(arguments: list[str]) -> None:
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # .venv's kernel, before one of the same name
     as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     notebook = "--LabApp.default_url=/lab/tree/examples/quickstart.ipynb"
+    activate()
     hand_over("jupyterlab", [notebook, *as_root, *arguments])
 
 
@@ -114,7 +124,14 @@ def test(arguments: list[str]) -> None:
             "the browser tests need Chromium. Install it (on Debian: sudo apt-get install "
             'chromium), set CHROMIUM to its path, or leave them out with -m "not browser".'
         )
-    hand_over("pytest", ["-n", "2", *arguments])
+    activate()
+    statuses = []
+    for extra in [[]] if "--card" in arguments else [[], ["--card"]]:
+        statuses.append(call("pytest", ["-n", "2", *extra, *arguments]))
+        if statuses[-1] not in (PASSED, FAILED, NONE_CHOSEN):
+            break
+    ran = [status for status in statuses if status != NONE_CHOSEN]
+    sys.exit(max(ran, key=abs, default=NONE_CHOSEN))
 
 
 def main() -> None:

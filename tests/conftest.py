@@ -1,4 +1,4 @@
-"""Fixtures for every test. Nothing here imports torch."""
+"""Fixtures for every test. Nothing here imports torch or Jupyter."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
+from tests.support import card as simulated
 from tests.support import fake_nvml
-from tests.support.kernel import Kernel
 
 
 @functools.cache
@@ -22,9 +22,47 @@ def _has_gpu() -> bool:
     return listed.returncode == 0 and "GPU 0" in listed.stdout
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--card", action="store_true", help="run the tests of the simulated CUDA card, on that card"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--card") and not simulated.why_unavailable():
+        simulated.plug_in()
+
+
+def pytest_collection_modifyitems(config, items):
+    """The card cannot be taken out of a process again, so its tests have a run of their own."""
+
+    def belongs(item):
+        if item.get_closest_marker("card"):
+            return config.getoption("--card")
+        return item.get_closest_marker("card_too") or not config.getoption("--card")
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_gpu():
+    if item.config.getoption("--card"):
+        if reason := simulated.why_unavailable():
+            pytest.skip(reason)
+    elif item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def card():
+    """The simulated card of this process, which gets all its memory back afterwards."""
+    card = simulated.plug_in()
+    yield card
+    card.cap(None)
+    card.fail_after(None)
+    card.take(0)
+    card.resize(simulated.TOTAL)
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +98,9 @@ def local_nvml(nvml, monkeypatch):
 @pytest.fixture
 def start_kernel(tmp_path_factory):
     """`start_kernel(nvml.env)` gives a real kernel with the extension loaded."""
+    pytest.importorskip("ipykernel")
+    from tests.support.kernel import Kernel
+
     kernels = []
 
     def start(env=None, *, load=True):
@@ -77,6 +118,27 @@ def start_kernel(tmp_path_factory):
 def kernel(start_kernel, nvml):
     """A real kernel on the stand-in, with the extension loaded."""
     return start_kernel(nvml.env)
+
+
+@pytest.fixture
+def start_cuda_kernel(start_kernel, request):
+    """Gives a kernel that has the real GPU, or under --card a simulated one, which NVML knows.
+
+    On the simulated card it has imported torch, and has the card's controls as `card`.
+    """
+
+    def start(**env):
+        if not request.config.getoption("--card"):
+            return start_kernel(env)
+        nvml = request.getfixturevalue("nvml")
+        nvml.load("t4", int(env.setdefault("CARD_COUNT", "1")))
+        for index in range(len(nvml.gpus)):
+            nvml.set(index, uuid=simulated.uuid(index))
+        kernel = start_kernel(nvml.env | {"CARD_SM": "75", "OMP_NUM_THREADS": "1"} | env)
+        kernel.run(simulated.FIRST_CELL)
+        return kernel
+
+    return start
 
 
 @pytest.fixture(scope="module")

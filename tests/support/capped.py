@@ -35,6 +35,8 @@ def _build() -> Path:
 class CappedCpu:
     """Counts every tensor byte that PyTorch allocates after this object is made."""
 
+    name = "cpu"
+
     def __init__(self) -> None:
         self._lib = ctypes.CDLL(str(_build()))
         self._lib.capped_set_capacity.argtypes = [ctypes.c_int64]

@@ -144,7 +144,9 @@ int nvmlDeviceGetDriverModel_v2(void *handle, unsigned *current, unsigned *pendi
   return OK;
 }
 int nvmlDeviceGetDriverModel(void *handle, unsigned *current, unsigned *pending) {
-  return nvmlDeviceGetDriverModel_v2(handle, current, pending);
+  BEGIN(ID, "driver_model");
+  *current = *pending = number(ID, "driver_model");
+  return OK;
 }
 int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
   BEGIN(ID, "slices");
@@ -179,3 +181,12 @@ PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3, "compute")
 PROCESSES(nvmlDeviceGetComputeRunningProcesses_v2, "compute")
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics")
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics")
+
+/* What torch itself looks up: to count cards, and to name other processes in an OOM's text. */
+int nvmlInit(void) { return OK; }
+int nvmlInit_v2(void) { return OK; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **out) { *out = HANDLE(0); return OK; }
+int nvmlDeviceGetComputeRunningProcesses(void *handle, unsigned *count, void *out) { *count = 0; return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlSystemGetCudaDriverVersion_v2(int *out) { *out = 13000; return OK; }

@@ -30,6 +30,7 @@ REASONS = {
 _SINCE = {
     "nvmlDeviceGetMemoryInfo_v2": 510,
     "nvmlDeviceGetTemperatureV": 565,
+    "nvmlDeviceGetDriverModel_v2": 555,
     "nvmlDeviceGetCurrentClocksEventReasons": 535,
     "nvmlDeviceGetComputeRunningProcesses_v3": 510,
     "nvmlDeviceGetGraphicsRunningProcesses_v3": 510,
