@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from jupyter_gpu.advice.cards import in_use
-from jupyter_gpu.advice.oom import is_out_of_memory
+from jupyter_gpu.advice.oom import RaisedErrors, is_out_of_memory
 from jupyter_gpu.monitor import clock, torch_counters
 from jupyter_gpu.monitor.readings import Sample
 from jupyter_gpu.monitor.sampler import Sampler
@@ -37,12 +37,16 @@ class Recorder:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._cells: deque[OpenCell] = deque(maxlen=_KEPT)
+        self._raised = RaisedErrors()
+
+    def close(self) -> None:
+        self._raised.close()
 
     def begin(self, code: str) -> OpenCell:
         # The sample that will close the cell before is also the right start for this one.
         closing = bool(self._cells) and self._cells[-1].is_closing
         baseline = None if closing else self._sampler.latest
-        self._cells.append(cell := OpenCell(self._sampler, code, baseline))
+        self._cells.append(cell := OpenCell(self._sampler, self._raised, code, baseline))
         return cell
 
     def records(self) -> list[CellRecord]:
@@ -53,7 +57,11 @@ class Recorder:
 class OpenCell:
     """`end` makes the record from torch's counters. The next sample adds the driver's figures."""
 
-    def __init__(self, sampler: Sampler, code: str, baseline: Sample | None) -> None:
+    def __init__(
+        self, sampler: Sampler, raised: RaisedErrors, code: str, baseline: Sample | None
+    ) -> None:
+        raised.watch()
+        self._raised, self._raised_before = raised, raised.count
         self.record: CellRecord | None = None
         self.is_closing = False
         self._sampler = sampler
@@ -69,8 +77,7 @@ class OpenCell:
     def end(self, number: int | None, error: BaseException | None) -> None:
         seconds = time.perf_counter() - self._clock
         self._unsubscribe()
-        before, after = self._counters, torch_counters.read_all()
-        raised = sum(c.ooms for c in after.values()) - sum(c.ooms for c in before.values())
+        after, raised = torch_counters.read_all(), self._raised.count - self._raised_before
         rescued = sum(mark.kind == "oom" for mark in self._sampler.history.marks(self._started))
         ooms = max(raised, rescued, int(is_out_of_memory(error)))
         record = CellRecord(number, self._source, self._started, seconds, ooms)
@@ -84,6 +91,7 @@ class OpenCell:
             self._trace = None
 
     def _observe(self, sample: Sample) -> None:
+        self._raised.watch()  # this may be the cell that imports torch
         if (trace := self._trace) is not None:
             trace.add(sample)
         elif self.record is None:
@@ -96,7 +104,7 @@ class OpenCell:
         sampled = [gpu for point in points for gpu in point.gpus]
         peak, kept, exact = 0, 0, True
         for index, now in after.items():
-            then = self._counters.get(index, torch_counters.Counters(0, 0, 0, 0))
+            then = self._counters.get(index, torch_counters.Counters(0, 0, 0))
             kept += now.tensors - then.tensors
             if now.tensors_peak > then.tensors_peak:
                 peak += now.tensors_peak

@@ -27,6 +27,7 @@ _loaded: list[tuple[Extension, Recorder]] = []
 
 def install(extension: Extension) -> None:
     recorder = Recorder(extension.sampler)
+    extension.cleanup.callback(recorder.close)
     hooks = _Hooks(recorder)
     extension.on("pre_run_cell", hooks.before)
     extension.on("post_run_cell", hooks.after)

@@ -43,7 +43,6 @@ class Gpu:
     tensors: int | None = None  # None until torch has started CUDA
     cache: int | None = None  # reserved by torch, and holding no tensor
     tensors_peak: int | None = None  # torch's own counter, which the user may reset
-    ooms: int | None = None  # how many torch's allocator has raised
 
     @property
     def usable(self) -> Gpu | Slice:

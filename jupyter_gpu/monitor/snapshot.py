@@ -23,9 +23,7 @@ def _with_torch(gpu: Gpu) -> Gpu:
     own = None if gpu.cuda_index is None else torch_counters.read(gpu.cuda_index)
     if own is None:
         return gpu
-    return replace(
-        gpu, tensors=own.tensors, cache=own.cache, tensors_peak=own.tensors_peak, ooms=own.ooms
-    )
+    return replace(gpu, tensors=own.tensors, cache=own.cache, tensors_peak=own.tensors_peak)
 
 
 def free_before_spilling(cuda_index: int) -> int | None:

@@ -16,7 +16,6 @@ class Counters:
     tensors: int
     cache: int
     tensors_peak: int
-    ooms: int
 
 
 def started() -> bool:
@@ -54,6 +53,6 @@ def read(cuda_index: int) -> Counters | None:
         stats = sys.modules["torch"].cuda.memory_stats_as_nested_dict(cuda_index)
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         cache = max(reserved["current"] - allocated["current"], 0)
-        return Counters(allocated["current"], cache, allocated["peak"], stats["num_ooms"])
+        return Counters(allocated["current"], cache, allocated["peak"])
     except Exception:  # a custom allocator keeps no statistics
         return None

@@ -21,7 +21,7 @@ def test_a_cells_peak_is_exact_only_when_the_counter_rose(capped, local_nvml, mo
 
     def read_all():
         live, peak = capped.live() - base, capped.peak() - base
-        return {0: torch_counters.Counters(live, 0, peak, capped.failures())}
+        return {0: torch_counters.Counters(live, 0, peak)}
 
     monkeypatch.setattr(torch_counters, "read_all", read_all)
     sampler, names = Sampler(), {"torch": torch, "pytest": pytest, "capped": capped}
@@ -37,6 +37,7 @@ def test_a_cells_peak_is_exact_only_when_the_counter_rose(capped, local_nvml, mo
         exec(code, names)
         cell.end(number, None)
     sampler.close()
+    recorder.close()
     assert [(r.peak, r.peak_is_exact, r.kept, r.ooms) for r in recorder.records()] == [
         (5 * MIB, True, MIB, 0),
         (MIB, False, 0, 0),
@@ -60,3 +61,16 @@ def test_a_cards_room_includes_torchs_cache_and_the_model_on_it():
     in_use, fresh, full = fits(scaling, Sample(0, gpus, Host()))
     assert (in_use.room, fresh.room, full.batch) == (3 * GIB + 4 * MIB, 524 * MIB, 0)
     assert 0.85 * in_use.room < scaling.memory.peak(in_use.batch) < 0.95 * in_use.room
+
+
+@pytest.mark.card
+def test_a_workspace_that_cudnn_does_without_is_no_oom_and_a_caught_error_is(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run("x = torch.ones(2**20, device='cuda')")
+    kernel.run("card.try_workspace(2**40)")
+    kernel.run("try: x.new_empty(2**40)\nexcept RuntimeError: pass")
+    assert kernel.value("torch.cuda.memory_stats()['num_ooms']") == 2
+    rows = [line for line in kernel.run("%gpu cells").text.splitlines() if "2**40" in line]
+    assert [row.split()[-1] for row in rows] == ["0", "1"]
+    kernel.run("%unload_ext jupyter_gpu")
+    assert not kernel.value("'__init__' in vars(torch.OutOfMemoryError)")

@@ -68,7 +68,6 @@ def test_torchs_counters_go_to_the_card_with_its_uuid(local_nvml, monkeypatch):
     cuda.memory_stats_as_nested_dict = lambda _: {
         "allocated_bytes": {"all": {"current": 300, "peak": 400}},
         "reserved_bytes": {"all": {"current": 500}},
-        "num_ooms": 0,
     }
     found = [(gpu.cuda_index, gpu.tensors, gpu.cache) for gpu in snapshot.read_gpus()]
     assert found == [(None, None, None), (0, 300, 200)]
