@@ -96,7 +96,12 @@ class _Library:
             handle = api.nvmlDeviceGetHandleByIndex(known.index)
         except Exception as error:
             return _Card(None, Gpu(known.index, known.name, known.uuid, error=str(error)))
-        model = _first(lambda: api.nvmlDeviceGetCurrentDriverModel(handle))
+        model = _first(  # the first needs a function that older drivers lack
+            lambda: api.nvmlDeviceGetCurrentDriverModel(handle),
+            lambda: api.nvmlDeviceGetDriverModel_v1(handle)[0],
+        )
+        if model is None and platform.system() == "Windows":  # WDDM is the default there
+            model = api.NVML_DRIVER_WDDM
         fixed = Gpu(
             known.index,
             name=_first(lambda: api.nvmlDeviceGetName(handle)) or known.name,
