@@ -9,6 +9,7 @@ from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from jupyter_gpu.fitting import contents, internals, modes
@@ -97,6 +98,7 @@ class Anatomy:
         self.moving: set[int] = set()  # large buffers that a forward changes, by position
         self.bulky: set[tuple[int, str]] = set()  # attributes that get a large tensor each call
         self.changes_inputs = self.changes_state = False
+        self.shares: dict[torch.device, float] = {}  # of the activations, over several cards
         self.negligible = 0  # calls with one input of up to this many elements are not watched
 
     def is_new(self, root: nn.Module) -> bool:

@@ -11,9 +11,10 @@ from torch import Tensor
 from jupyter_gpu.fitting import graph, internals, lazy, modes, negligible, redo, replay, tape
 from jupyter_gpu.fitting.errors import is_oom, refuse
 from jupyter_gpu.fitting.fitter import Fitter
+from jupyter_gpu.fitting.holding import Held
 from jupyter_gpu.fitting.journal import Journal
 from jupyter_gpu.fitting.rescue import Rescue, Written, calls_in
-from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref, Tape
+from jupyter_gpu.fitting.tape import Entry, ModelCall, Operation, Ref, Tape
 
 _GRAD_OPTIONS = ("grad_outputs", "retain_graph", "create_graph")
 
@@ -23,7 +24,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _source(tensor: Tensor) -> Ref | Held:
-    return tape.label_of(tensor) or Held(tensor, internals.version(tensor))
+    return tape.label_of(tensor) or Held(tensor)
 
 
 def _examine(inputs: list[Any]) -> None:
@@ -77,6 +78,8 @@ class Backward:
 
             self._rescue.from_tape(entries, roots, sources, finish, error)
         self._journal.steps += 1
+        devices = (device for entry in self._tape.waiting() for device in entry.call.devices())
+        self._tape.margin.renew(self._journal.steps, devices)
         self._finished(entries, calls, create if retain is None else retain)
 
     def gradients(
@@ -91,7 +94,7 @@ class Backward:
             return real(roots, wrt, **options)
         create, retain = options.get("create_graph", False), options.get("retain_graph")
         function = functools.partial(_gradients, real)
-        entry = Operation(function, (roots, wrt), options) if create else None
+        entry = Operation(function, (roots, wrt), options, self._tape.margin) if create else None
         sources = list(map(_source, roots + wrt))
         entries = tape.closure(sources)
         _examine(wrt)

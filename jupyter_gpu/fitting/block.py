@@ -40,7 +40,7 @@ class _Block:
         self._trained = [tensor.requires_grad for tensor in call.tensors]
         self._others = [None if isinstance(leaf, Tensor) else leaf for leaf in call.leaves]
         anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self._kept: Tensor | None = _Keep.apply(anchor, call.tensors)  # type: ignore[no-untyped-call]
+        self._kept: Tensor | None = _Keep.apply(anchor, call.tensors)
         self._count = 0
         self._values: dict[int, Tensor] = {}
         self.marks: list[Tensor] = []
@@ -96,6 +96,8 @@ def recomputed(
         return forward(*args, **kwargs)
     call = Call(module, anatomy_of(module), "forward", forward, args, kwargs)
     call.remember(call.anatomy.is_new(module))
+    if call.has_cudnn_dropout():
+        call.draws.restore()  # as the recomputation will, which makes cuDNN take a new seed
     block = _Block(call)
     _alive.add(block)
     with saved_tensors_hooks(block.pack, lambda place: place[0].value(place[1])):

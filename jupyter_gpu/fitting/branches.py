@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import reads, rows, trial
+from jupyter_gpu.fitting import contents, reads, rows, trial
 from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.callers import Line
 from jupyter_gpu.fitting.errors import CannotSplit, clear_frames, is_oom
@@ -24,6 +24,7 @@ from jupyter_gpu.fitting.probe import Layout, check_structure
 from jupyter_gpu.fitting.reads import NODES, Path
 from jupyter_gpu.fitting.rows import Cut
 from jupyter_gpu.fitting.trial import Trial
+from jupyter_gpu.fitting.undo import Replaced
 
 DECIDES = "its forward takes a decision for the whole batch"
 _ALWAYS_CHECKED = 32  # forks at a line of the user's; after that, and in libraries, at 2, 4, 8, ...
@@ -125,12 +126,18 @@ def _check_fork(call: Call, layout: Layout, paths: dict[Cut, Path], lines: set[L
         for way in sorted(counts, key=counts.__getitem__)[:_MOST_WAYS]
     }
     firsts = [examples[way] for way in witnesses]
-    for cut in paths if any(line.is_users for line in lines) else firsts:
-        company = [row for way, few in witnesses.items() if way != ways[cut] for row in few]
-        own = list(range(cut.start, cut.stop))
-        chunks = rows.even_cuts(cut.size, max(size - len(company), -(-size // 2)))
-        mixed = [own[chunk.start : chunk.stop] + company for chunk in chunks]
-        _regroup(call, layout, [own, *[company] * len(mixed)], mixed, gradients=cut in firsts)
+    is_users = any(line.is_users for line in lines)
+    # In 16 bits, a change to one row's output can be lost in the rounding of the others.
+    coarse = layout.eps > torch.finfo(torch.float32).eps
+    own = is_users or (NODES in lines and contents.is_users(type(call.module)))
+    settings = call.settings._replace(autocast=()) if own else call.settings
+    with Replaced([(vars(call), "settings", settings)]):
+        for cut in paths if is_users else firsts:
+            company = [row for way, few in witnesses.items() if way != ways[cut] for row in few]
+            own = list(range(cut.start, cut.stop))
+            chunks = rows.even_cuts(cut.size, max(size - len(company), -(-size // 2)))
+            mixed = [own[chunk.start : chunk.stop] + company for chunk in chunks]
+            _regroup(call, layout, [own, *[company] * len(mixed)], mixed, coarse or cut in firsts)
 
 
 def _regroup(
@@ -138,7 +145,7 @@ def _regroup(
 ) -> None:
     for offload in (False, True) if gradients and call.settings.grad else ():
         try:
-            run = functools.partial(_grouped, call, layout, 1.0, offload)
+            run = functools.partial(_grouped, call, layout, layout.seed, offload)
             return _compare(layout, run, apart, mixed)
         except RuntimeError as error:
             if not is_oom(error):

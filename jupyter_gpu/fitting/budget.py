@@ -57,16 +57,24 @@ class Budget:
         self.active = bool(amount or guard)
         self.limit = amount.of(psutil.virtual_memory().total) if amount else None
         self.used = 0
+        self._running = False
         self._seen: set[int] = set()
         self._fractions: dict[int, float] = {}  # what to give each capped card back
         self._shares: weakref.WeakValueDictionary[int, _Share] = weakref.WeakValueDictionary()
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
 
     def start(self) -> None:
-        if self._amount and torch.cuda.is_available():
+        """Does not start CUDA: the cell may be about to choose its cards."""
+        self._running = True
+        if self._amount:
+            internals.once_cuda_has_started(self._cap_current)
+
+    def _cap_current(self) -> None:
+        if self._running:
             self._cap(torch.cuda.current_device())
 
     def stop(self) -> None:
+        self._running = False
         for card, fraction in list(self._fractions.items()):
             torch.cuda.set_per_process_memory_fraction(fraction, card)
             del self._fractions[card]
@@ -88,7 +96,7 @@ class Budget:
                 f"--max-memory is {format_bytes(limit)}, what GPU {card} has free: past that, "
                 "this driver would spill into system RAM and training would crawl."
             )
-        torch.cuda.empty_cache()  # the limit does not apply to what is cached already
+        memory.empty_cache()  # the limit does not apply to what is cached already
         self._fractions[card] = before
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), card)
 

@@ -94,8 +94,10 @@ class Call:
     def devices(self) -> set[torch.device]:
         return {tensor.device for tensor in self.tensors + self.weights if not tensor.is_cpu}
 
-    def device(self) -> torch.device:
-        return min(self.devices(), key=str, default=torch.device("cpu"))
+    def shares(self) -> dict[torch.device, float]:
+        """How its memory is spread over its devices: evenly, until a probe has measured that."""
+        devices = self.devices()
+        return self.anatomy.shares or dict.fromkeys(devices, 1 / max(len(devices), 1))
 
     def work(self) -> int:
         """A measure of how much memory the call takes, to compare it with others of its model."""
@@ -205,6 +207,17 @@ class Call:
         """Whether cuts would change it, for a call that the probe could not run."""
         return any(
             module.training and (internals.is_batchnorm(module) or getattr(module, "p", 0) != 0)
+            for module in self.module.modules()
+        )
+
+    def has_cudnn_dropout(self) -> bool:
+        """cuDNN's RNNs draw from a state of their own, which cannot be saved.
+
+        They seed it from the generator whenever that has been set. So two runs draw alike only if
+        the generator is set before both, and then neither draws what the plain cell would have.
+        """
+        return any(weight.is_cuda for weight in self.weights[:1]) and any(
+            isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
             for module in self.module.modules()
         )
 

@@ -78,8 +78,9 @@ def explain(error: BaseException, session: Session) -> tuple[Where, str]:
         f"there was no room{asked} outside the model, where nothing can be split. "
         "Lower the batch size, or use --batch-size N."
     ]
-    if reason_of(error) and figures.requested and figures.free is not None:
-        found[-1] += f" (It asked{asked}, with {format_bytes(figures.free)} free.)"
+    if (reason_of(error) or figures.limit) and figures.requested and figures.free is not None:
+        under = f" under a limit of {format_bytes(figures.limit)}" if figures.limit else ""
+        found[-1] += f" (It asked{asked}, with {format_bytes(figures.free)} free{under}.)"
     return where, " Also, ".join(found)
 
 
@@ -143,9 +144,9 @@ def _weights(session: Session, figures: Figures) -> str | None:
 
 
 def _others(figures: Figures) -> str | None:
-    if figures.total is None or figures.free is None or figures.ours is None:
+    if figures.total is None or figures.free_on_card is None or figures.ours is None:
         return None
-    others = figures.total - figures.free - figures.ours
+    others = figures.total - figures.free_on_card - figures.ours
     if others < max(0.15 * figures.total, 2**30):  # less may be this process's own CUDA context
         return None
     return (

@@ -12,8 +12,9 @@ from typing import Literal
 import torch
 
 Action = Literal["retry", "probe", "ambiguous", "never", "host", "loader"]
-# That an OOM is in the journal, or struck in joining outputs, in a replay, or in a whole redo.
-Fact = Literal["counted", "outputs", "replay", "whole"]
+# That an OOM is in the journal, or struck in joining outputs, in a replay, or in a whole redo,
+# or that a later cell has emptied its frames.
+Fact = Literal["counted", "outputs", "replay", "whole", "emptied"]
 
 _LOADER = re.compile(r"Caught \w+ in (DataLoader worker|pin memory thread)")
 _PATTERNS: dict[Action, re.Pattern[str]] = {
@@ -29,7 +30,7 @@ _PATTERNS: dict[Action, re.Pattern[str]] = {
     "ambiguous": re.compile(
         r"could not create a primitive$|CUDNN_STATUS_NOT_SUPPORTED|valid cuDNN algorithm"
         r"|unable to find an engine|CUFFT_INTERNAL_ERROR|CUSOLVER_STATUS_INTERNAL_ERROR"
-        r"|UR_RESULT_ERROR_OUT_OF_RESOURCES"
+        r"|UR_RESULT_ERROR_OUT_OF_RESOURCES|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_NOT_INITIALIZED"
     ),
     "host": re.compile(r"std::bad_alloc"),
 }
@@ -109,10 +110,12 @@ class Figures:
     """The bytes that an error's text names."""
 
     requested: int | None
-    free: int | None
+    free: int | None  # for this process
     capacity: int | None  # what this process may have
     total: int | None
     ours: int | None  # held by this process
+    limit: int | None  # the allocator's, where one is set
+    free_on_card: int | None  # whatever that limit
 
     @classmethod
     def of(cls, error: BaseException) -> Figures:
@@ -122,15 +125,23 @@ class Figures:
                     return int(float(match[1]) * 1024 ** _UNITS[match[2]])
             return None
 
-        ours = find("this process has #", "# reserved in total")
-        if ours is None and (allocated := find("# is allocated by PyTorch")) is not None:
-            ours = allocated + (find("# is reserved by PyTorch") or 0)
+        reserved = find("# reserved in total", "Currently allocated *: #")
+        if reserved is None and (allocated := find("# is allocated by PyTorch")) is not None:
+            reserved = allocated + (find("# is reserved by PyTorch") or 0)
+        total = find("capaci?ty of #", "# total capacity", "Device limit *: #")
+        limit = find("# allowed", r"memory fraction\)\s*: #")
+        limit = limit if limit is not None and limit < (total or limit + 1) else None
+        free = on_card = find("# is free", "# free", r"according to CUDA\): #")
+        if limit is not None and reserved is not None and free is not None:
+            free = min(free, max(0, limit - reserved))
         return cls(
             find("[Tt]ried to allocate #", "Requested *: #"),
-            find("# is free", "# free"),
-            find("# allowed", "capaci?ty of #", "# total capacity", "max allowed: #"),
-            find("capaci?ty of #", "# total capacity"),
-            ours,
+            free,
+            limit or total or find("max allowed: #"),
+            total,
+            find("this process has #") or reserved,
+            limit,
+            on_card,
         )
 
 

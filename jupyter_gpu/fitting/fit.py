@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-import torch
-
 from jupyter_gpu.fitting import (
     anatomy,
     diagnosis,
     errors,
     intercept,
     internals,
+    memory,
     replay,
     rerun,
     undo,
@@ -86,8 +85,8 @@ class Engine:
         self.again = False
         if fault := internals.self_test():
             warnings.warn(
-                f"%%fitbatch does not support PyTorch {torch.__version__} ({fault}), so the code "
-                "runs plain, with no help on running out of memory.",
+                f"%%fitbatch: {internals.unsupported(fault)} So the code runs plain, with no help "
+                "on running out of memory.",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -111,8 +110,7 @@ class Engine:
             gc.collect()
             self._checkpoint.restore()
             gc.collect()
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
+            memory.empty_cache()
         else:
             self._checkpoint = rerun.Checkpoint(self._namespace, self._own_names)
         if self._own_names:
@@ -149,7 +147,7 @@ class Engine:
                 self._journal.ran("the cell", True, "rerun", sizes[0] * sizes[1], *sizes[::-1])
             return self.again
         finally:
-            session.fitter.planning.remember()
+            session.fitter.planning.remember(refused=self._journal.refusal is not None)
             session.rescue.cause = session.fitter.waiting = None
             anatomy.forget_anatomies()
             if not self.again:
@@ -163,6 +161,7 @@ class Engine:
         if action != "never":
             self._journal.oom(error, where)
         session.free_graphs()
+        session.fitter.leftovers.free()
         if self.sizes and errors.is_oom(error):
             if self._checkpoint and len(self._sizes) > 1:
                 failed, self.again = self._sizes.pop(0), True
@@ -185,5 +184,4 @@ class Engine:
             self._journal.refusal = f"%%fitbatch cannot go on: {text}".strip()
             print(self._journal.refusal, file=sys.stderr, flush=True)
             gc.collect()
-            if torch.cuda.is_initialized() and errors.device_works():
-                torch.cuda.empty_cache()
+            memory.empty_cache()

@@ -34,6 +34,7 @@ from jupyter_gpu.fitting.errors import (
     refuse,
 )
 from jupyter_gpu.fitting.journal import Journal
+from jupyter_gpu.fitting.leftovers import Leftovers
 from jupyter_gpu.fitting.memory import Shortage
 from jupyter_gpu.fitting.outcome import Outcome
 from jupyter_gpu.fitting.planning import Hints, Planning
@@ -65,7 +66,7 @@ class Fitter:
         self._relieve = relieve
         self.has_budget = budget.limit is not None
         self.waiting: Outcome | None = None
-        self.tail = Tail()
+        self.tail, self.leftovers = Tail(), Leftovers()
         self.managing = False  # whether the running forward is anything but the plain one
 
     def settle(self) -> None:
@@ -107,6 +108,8 @@ class Fitter:
         try:
             for count in range(_MOST_FOR_A_PART + 2 if hints.parent else MOST_ATTEMPTS):
                 try:
+                    if fault := internals.self_test_of_backward():
+                        raise refuse(first, internals.unsupported(fault))
                     plan = plan or self.planning.plan(call, site, hints)
                     result = attempt(call, site, plan)
                     errors.forget(first)
@@ -155,8 +158,10 @@ class Fitter:
         freed = graph.Freed()
         memory.release(error, call.since, freed)
         self._rewind(call, error)
+        if self.found_room(error):
+            return True
         eased = not hints.parent and self._relieve(freed)
-        shortage = self.shortage(error, freed, call.devices())
+        shortage = self.shortage(error, freed, call)
         if hints.parent:
             hints.parent.parts_room = shortage.room
         if plan.is_stopgap:
@@ -176,9 +181,14 @@ class Fitter:
                 return progress
         return self.planning.tighten(call, site, plan, shortage, blame=not eased) or bool(eased)
 
-    def shortage(self, error: BaseException, freed: graph.Freed, devices: set[Any]) -> Shortage:
-        shortage = memory.measure(error, freed, devices)
-        if self._budget.counts(devices) and "--max-memory" in str(error):
+    def found_room(self, error: BaseException) -> bool:
+        """Whether an earlier cell's leftovers were in the way, so that the OOM teaches nothing."""
+        return self.leftovers.free() >= (errors.Figures.of(error).requested or 1)
+
+    def shortage(self, error: BaseException, freed: graph.Freed, call: Call) -> Shortage:
+        self.leftovers.free()
+        shortage = memory.measure(error, freed, call.shares())
+        if self._budget.counts(call.devices()) and "--max-memory" in str(error):
             return shortage._replace(room=self._budget.room(), exact=True)
         return shortage
 
@@ -231,7 +241,7 @@ class Fitter:
         memory.release(error, None, freed)
         if self.tail.let_go(for_good=True):  # of a later call, which waits for another backward
             return job.plan
-        shortage = self.shortage(error, freed, job.devices)
+        shortage = self.shortage(error, freed, job.call)
         plan, site = job.plan._replace(early=False), job.site
         tightened = site.tighten(plan, shortage, in_backward=True)
         if not job.is_exact:  # other cuts would not be the forward that the user saw

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import host, internals
+from jupyter_gpu.fitting import host, internals, modes
 from jupyter_gpu.fitting.ambient import Settings
 from jupyter_gpu.fitting.errors import CannotSplit, FitbatchError
 from jupyter_gpu.fitting.internals import Node
@@ -40,6 +40,18 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> 
                 if parent not in seen and parent is not None:
                     seen.add(parent)
                     waiting.append(parent)
+
+
+def claim_derivative(results: Iterable[Tensor | None], sources: Iterable[Tensor]) -> None:
+    """Counts the graph of a `create_graph=True` backward as made now, on this thread.
+
+    A device thread has built it, and each thread numbers its nodes by itself. That backward is not
+    moved to this thread, since the numbers also decide the order in which gradients are added.
+    """
+    older = set(walk(source.grad_fn for source in sources))
+    roots = (result.grad_fn for result in results if result is not None)
+    for node in walk(roots, lambda node: node not in older and leaf_of(node) is None):
+        internals.renumber(node)
 
 
 def leaf_of(node: Node) -> Tensor | None:
@@ -150,7 +162,8 @@ class Sinks(ExitStack):
         self.tap(leaves)
         self._open = True
         try:
-            with Settings(grad=False).applied():
+            # On this thread, which is the one whose hooks and reads are being watched.
+            with Settings(grad=False).applied(), modes.one_thread():
                 found = torch.autograd.grad(outputs, [*inputs, *leaves], seeds, allow_unused=True)
         finally:
             self._open = False

@@ -23,8 +23,13 @@ _WORTH_MOVING = 1 << 10
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether it is an ordinary array with memory behind it."""
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return plain and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_array(tensor)
+
+
+def is_array(tensor: Tensor) -> bool:
+    """The same, whatever its class."""
+    odd = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return tensor.layout is torch.strided and not odd
 
 
 def has_room(size: int) -> bool:
@@ -106,11 +111,11 @@ class Evicted(Undo):
         super().__enter__()
         for views in self._groups.values():
             device, storage = views[0].device, weakref.ref(views[0].untyped_storage())
-            parked = copy(_as_bytes(views[0].untyped_storage(), device))
+            parked = copy(as_bytes(views[0].untyped_storage(), device))
             self._away.append((views, parked, device))
             _move(views, parked)
             if (shared := storage()) is not None:  # with an alias that has to stay one
-                _move(self._away.pop()[0], _as_bytes(shared, device))
+                _move(self._away.pop()[0], as_bytes(shared, device))
         return sum(parked.nbytes for _, parked, _ in self._away)
 
     def _bring_back(self) -> None:
@@ -121,7 +126,7 @@ class Evicted(Undo):
         self._groups.clear()
 
 
-def _as_bytes(storage: torch.UntypedStorage, device: torch.device) -> Tensor:
+def as_bytes(storage: torch.UntypedStorage, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 

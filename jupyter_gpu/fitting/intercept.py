@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import re
 import types
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import contents, engagement, internals
+from jupyter_gpu.fitting import contents, engagement, graph, internals, tree
 from jupyter_gpu.fitting.session import Session
 from jupyter_gpu.fitting.undo import Patch
 
@@ -33,7 +34,7 @@ def start(session: Session) -> None:
     _sessions.append(session)
     if not _patches:
         _install()
-    engagement.listener = session.thread
+    session.open()
 
 
 def stop(session: Session) -> None:
@@ -95,18 +96,34 @@ def _patch_methods(kind: type) -> None:
             _patch(kind, name, _entry(name, method))
 
 
+class _Gate:
+    """All that an entry knows of the engine.
+
+    cloudpickle and dill save a notebook's class with its methods' closures. This is saved as None,
+    so what they load calls the user's method and needs nothing of this package.
+    """
+
+    def __init__(self) -> None:
+        self.engagement, self.sessions = engagement, _sessions
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+
 def _entry(name: str, original: Any) -> Any:
-    is_compiling, state, sessions, ident = _is_compiling, engagement, _sessions, get_ident
-    bound = types.MethodType
+    gate: _Gate | None = _Gate()
+    is_compiling, ident = _is_compiling, get_ident
 
     def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or state.listener != ident():
+        if gate is None or is_compiling() or gate.engagement.listener != ident():
             return original(self, *args, **kwargs)
-        return sessions[-1].call(self, name, bound(original, self), args, kwargs)
+        return gate.sessions[-1].call(self, name, original.__get__(self), args, kwargs)
 
     if name != "__call__":  # TorchScript looks the source's names up in the function's globals
         entry = types.FunctionType(entry.__code__, original.__globals__, closure=entry.__closure__)
-    return functools.wraps(original)(entry)
+    functools.update_wrapper(entry, original)
+    vars(entry)["__signature__"] = inspect.signature(original)  # getfullargspec does not unwrap
+    return entry
 
 
 def _listening() -> bool:
@@ -157,14 +174,23 @@ def _patch_backward() -> None:
                 self, gradient, retain_graph, create_graph, inputs=inputs, **options
             )
 
+    def claiming(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        results = real_grad(outputs, inputs, *args, **kwargs)
+        built = [tensor for tensor in tree.tensors_in(results) if tensor.grad_fn]
+        if built and not internals.in_transform():
+            graph.claim_derivative(built, tree.tensors_in((outputs, args, kwargs)))
+        return results
+
     @functools.wraps(real_grad)
     def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or not _listening():
+        if _is_compiling():
             return real_grad(outputs, inputs, *args, **kwargs)
+        if not _listening():
+            return claiming(outputs, inputs, *args, **kwargs)
         if isinstance(inputs, types.GeneratorType):
             inputs = tuple(inputs)
         return _sessions[-1].backward(
-            lambda b: b.gradients(real_grad, outputs, inputs, *args, **kwargs)
+            lambda b: b.gradients(claiming, outputs, inputs, *args, **kwargs)
         )
 
     _patch(torch.autograd, "backward", backward)

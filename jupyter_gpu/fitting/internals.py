@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ __all__ = ["TorchDispatchMode"]
 Node = Any  # a node of the autograd graph; the classes share no public base
 _T = TypeVar("_T", bound=Tensor)
 _C: Any = torch._C
+_RENUMBERED = "jupyter_gpu.sequence_number"
 
 children_of = attrgetter("_modules")
 parameters_of = attrgetter("_parameters")
@@ -88,7 +89,12 @@ def next_sequence_number() -> int:
 
 
 def sequence_number(node: Node) -> int:
-    return int(node._sequence_nr())
+    return int(node.metadata.get(_RENUMBERED) or node._sequence_nr())
+
+
+def renumber(node: Node) -> None:
+    """For `sequence_number` alone, gives it the number of this thread's next node."""
+    node.metadata[_RENUMBERED] = next_sequence_number()
 
 
 def is_python_function(node: Node) -> bool:
@@ -257,6 +263,10 @@ def describe(operator: Any) -> tuple[str, tuple[str, ...], tuple[str, ...], dict
     )
 
 
+def once_cuda_has_started(action: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(action)
+
+
 def collectives_so_far() -> int:
     """A count that rises with each collective of the default process group."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -268,7 +278,7 @@ def collectives_so_far() -> int:
         return 0
 
 
-def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
+def _checks(backward: bool) -> list[Callable[[], bool]]:
     leaf = torch.ones(2, device="cpu", requires_grad=True)
 
     def numbers() -> bool:
@@ -282,7 +292,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
     def saved() -> bool:
         result = leaf.exp()
         replace_saved(result.grad_fn, lambda _: None, lambda _: torch.zeros_like(leaf))
-        return not torch.autograd.grad(result.sum(), leaf)[0].any()
+        node: Node = result.grad_fn
+        return not node(torch.ones_like(leaf)).any()
 
     def hooks() -> bool:
         node: Node = leaf.exp().grad_fn
@@ -323,15 +334,32 @@ def _checks() -> Iterator[tuple[str, Callable[[], bool]]]:
             and all(hasattr(_C, n) for n in ("_swap_tensor_impl", "DisableTorchFunctionSubclass"))
         )
 
-    for check in (numbers, versions, saved, hooks, modes, kept_graph, others):
-        yield check.__name__, check
+    return [hooks, kept_graph] if backward else [numbers, versions, saved, modes, others]
 
 
 @functools.cache
 def self_test() -> str | None:
-    """What this PyTorch does differently, or None if every API above behaves."""
+    """What this PyTorch does differently, or None if the APIs above behave."""
+    return _fault(backward=False)
+
+
+@functools.cache
+def self_test_of_backward() -> str | None:
+    """The rest, for when a call is first split.
+
+    Any backward asks CUDA for its devices, and after that CUDA_VISIBLE_DEVICES has no effect.
+    """
+    return _fault(backward=True)
+
+
+def unsupported(fault: str) -> str:
+    return f"PyTorch {torch.__version__} is not supported ({fault})."
+
+
+def _fault(backward: bool) -> str | None:
     with torch.inference_mode(False), torch.enable_grad():
-        for name, check in _checks():
+        for check in _checks(backward):
+            name = check.__name__
             try:
                 if not check():
                     return f"the check of {name} gave a wrong answer"

@@ -52,9 +52,11 @@ def join(
 def fingerprint(output: Tensor, rule: Rule, cut: Cut) -> Tensor:
     """For each row, a few of its values and its sum, at a cost that does not matter."""
     output = output.detach()
+    # Named, or else autocast would choose it in the forward and not in the backward.
+    wide = torch.promote_types(output.dtype, torch.float32)
     if not isinstance(rule, int):
-        return output.sum().reshape(1, 1)
+        return output.sum(dtype=wide).reshape(1, 1)
     table = output.unflatten(rule, (cut.size, -1)).movedim(rule, 0)
-    sums = table.sum(tuple(range(1, table.dim()))).unsqueeze(1)
+    sums = table.sum(tuple(range(1, table.dim())), dtype=wide).unsqueeze(1)
     corner = table[(slice(None), *[slice(-1, None)] * (table.dim() - 2), slice(0, 8))]
-    return torch.cat([sums / table[0].numel() ** 0.5, corner.reshape(cut.size, -1)], 1)
+    return torch.cat([sums / table[0].numel() ** 0.5, corner.reshape(cut.size, -1).to(wide)], 1)

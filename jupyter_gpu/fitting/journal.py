@@ -78,8 +78,8 @@ _HOW = {
 DIFFERENCES = {
     "BatchNorm": "BatchNorm now normalizes each micro-batch by itself, so the gradient differs "
     "from the whole batch's. Use --exact to keep it as it was, at about a third more time.",
-    "random draws": "random draws (dropout, noise) are now made for each micro-batch, so they are "
-    "not those of a plain run with the same seed. Their distribution is the same.",
+    "random draws": "random draws (dropout, noise) are no longer those of a plain run with the "
+    "same seed. Their distribution is the same.",
     "a forward that was redone": "the forward of this step had to be redone with other random "
     "draws or BatchNorm groups. Its outputs were updated in place, but values taken from them "
     "before the backward belong to the first try.",

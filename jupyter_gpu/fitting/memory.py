@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from jupyter_gpu.fitting import errors, graph, tree
 
 _GROWTH_STEP = 1.25
 _UNFRAGMENTED = 0.93  # the share of free memory that CUDA's allocator is trusted to hand out
+_USABLE_GAP = 1 / 64  # of the room: about one activation of a micro-batch that fills it
+
+Shares = Mapping[torch.device, float]  # of a call's memory, on each device other than the CPU
 
 
 class Shortage(NamedTuple):
@@ -23,20 +27,51 @@ class Shortage(NamedTuple):
 
 
 def cuda_fraction(device: torch.device | int) -> float:
-    return float(torch.cuda.get_per_process_memory_fraction(device))
+    """With `backend:cudaMallocAsync`, torch gives a huge number until a limit has been set."""
+    return min(1.0, float(torch.cuda.get_per_process_memory_fraction(device)))
 
 
-def queried_room(devices: set[torch.device]) -> int | None:
-    """What PyTorch could still allocate on these devices, where they can be asked."""
-    cards = [device for device in devices if device.type == "cuda"]
-    if not cards:
-        return None
-    room = 0
-    for card in cards:
-        free, total = torch.cuda.mem_get_info(card)
-        limit = min(free + torch.cuda.memory_reserved(card), int(cuda_fraction(card) * total))
-        room += max(0, limit - torch.cuda.memory_allocated(card))
-    return int(room * _UNFRAGMENTED)
+def empty_cache() -> None:
+    if torch.cuda.is_initialized() and errors.device_works():
+        torch.cuda.empty_cache()
+
+
+def queried_room(shares: Shares) -> int | None:
+    """What a call could still allocate before one of its cards is full, where they can be asked."""
+    rooms = [
+        _card_room(device) / share
+        for device, share in shares.items()
+        if device.type == "cuda" and share
+    ]
+    return int(min(rooms) * _UNFRAGMENTED) if rooms else None
+
+
+def _card_room(card: torch.device) -> int:
+    """Free memory and torch's cache, less the gaps between tensors that are too small to use."""
+    free, total = torch.cuda.mem_get_info(card)
+    counts = torch.cuda.memory_stats_as_nested_dict(card)
+    reserved, allocated, gaps = (
+        counts[f"{name}_bytes"]["all"]["current"]
+        for name in ("reserved", "allocated", "inactive_split")
+    )
+    room: int = max(0, min(free + reserved, int(cuda_fraction(card) * total)) - allocated)
+    if gaps > (1 - _UNFRAGMENTED) / 2 * room:  # listing the blocks takes milliseconds
+        room -= sum(
+            block["size"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["device"] == card.index and len(segment["blocks"]) > 1
+            for block in segment["blocks"]
+            if block["state"] == "inactive" and block["size"] < _USABLE_GAP * room
+        )
+    return max(0, room)
+
+
+def never_used(card: torch.device) -> int:
+    """What this process could have beyond the most that it has ever reserved."""
+    free, total = torch.cuda.mem_get_info(card)
+    reserved = torch.cuda.memory_stats_as_nested_dict(card)["reserved_bytes"]["all"]
+    limit = min(free + reserved["current"], int(cuda_fraction(card) * total))
+    return max(0, int(limit - reserved["peak"]))
 
 
 def release(error: BaseException, since: int | None, freed: graph.Freed) -> None:
@@ -44,9 +79,7 @@ def release(error: BaseException, since: int | None, freed: graph.Freed) -> None
     tensors = [
         tensor
         for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]  # the first is running
-        for value in list(frame.f_locals.values())
-        if isinstance(value, Tensor) or (type(value) in (tuple, list, dict) and len(value) < 999)
-        for tensor in tree.tensors_in(value, depth=2)
+        for tensor in tree.tensors_among(list(frame.f_locals.values()))
         if type(tensor) is Tensor
     ]
     for tensor in tensors:
@@ -57,9 +90,9 @@ def release(error: BaseException, since: int | None, freed: graph.Freed) -> None
     torch.clear_autocast_cache()
 
 
-def measure(error: BaseException, freed: graph.Freed, devices: set[torch.device]) -> Shortage:
+def measure(error: BaseException, freed: graph.Freed, shares: Shares) -> Shortage:
     figures = errors.Figures.of(error)
-    room = queried_room(devices)
+    room = queried_room(shares)
     if room is not None:
         torch.cuda.empty_cache()  # blocks cut for the old size would not suit the new one
         return Shortage(room, figures.requested, True)
@@ -68,12 +101,12 @@ def measure(error: BaseException, freed: graph.Freed, devices: set[torch.device]
     return Shortage(figures.free + freed.total(), figures.requested, False)
 
 
-def larger_room(devices: set[torch.device], room: int, enough: int) -> int:
+def larger_room(shares: Shares, room: int, enough: int) -> int:
     """How much there is now, up to `enough`. Where nobody can be asked, it tries allocating."""
-    queried = queried_room(devices)
+    queried = queried_room(shares)
     if queried is not None:
         return queried
-    device = next(iter(devices), torch.device("cpu"))
+    device = next(iter(shares), torch.device("cpu"))
     while room < enough:
         wanted = int(room * _GROWTH_STEP) + 1024
         try:

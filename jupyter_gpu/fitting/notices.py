@@ -57,9 +57,13 @@ def announce(journal: Journal, job: Split) -> None:
 def ran_whole(journal: Journal, call: Call, plan: Plan, part: bool) -> None:
     method = _METHODS[plan.thrift]
     journal.ran(call.name, call.settings.grad, method)
+    redrawn = bool(plan.reason) and call.has_cudnn_dropout()
+    if redrawn:
+        journal.differs("random draws")
     if plan.reason and not part:
         text = f"{call.name} is not split as a whole, since {plan.reason}: {_COSTS[method]}"
         same = ", same gradient" if call.settings.grad and "parts" not in plan.thrift else ""
+        same += " but for the random draws" if same and redrawn else ""
         journal.tell((call.name, call.settings.grad), text + same, 4 ** list(_COSTS).index(method))
 
 

@@ -15,7 +15,7 @@ from jupyter_gpu.fitting.call import Call
 from jupyter_gpu.fitting.errors import CannotSplit
 from jupyter_gpu.fitting.memory import Shortage
 from jupyter_gpu.fitting.probe import TOO_LARGE, Layout, probe
-from jupyter_gpu.fitting.sizing import PLAIN, Finding, Plan, Site, Thrift
+from jupyter_gpu.fitting.sizing import PLAIN, WORTH_GROWING, Finding, Plan, Site, Thrift
 
 NO_ROWS = "its batch has a single sample"
 KEEP_BATCHNORM = "--exact keeps BatchNorm on the whole batch"
@@ -66,16 +66,23 @@ class Planning:
         if site is None:
             build = self._cell, call.name, tuple(w.shape for w in call.weights), *key[1:]
             known = _remembered.get(build)
+            if known and self._was_starved(call, known):
+                known = None
             site = sites[key] = known.lessons() if known else Site(self._micro_batch)
             self._sites[build] = site
-            if known and (room := memory.queried_room(call.devices())) is not None:
-                site.grow(room)
         return site
 
-    def remember(self) -> None:
+    def _was_starved(self, call: Call, known: Site) -> bool:
+        """Whether the earlier run had much less room. Its sizes then say little about this one."""
+        if known.room is None or self._budget.counts(call.devices()):
+            return False
+        more = int(WORTH_GROWING * known.room) + known.old_gradients
+        return memory.larger_room(call.shares(), known.room, more) >= more
+
+    def remember(self, refused: bool) -> None:
         for build, site in self._sites.items():
             _remembered.pop(build, None)
-            if self._cell is not None and site.room is not None and not site.gave_up:
+            if self._cell is not None and site.room is not None and not (site.gave_up or refused):
                 _remembered[build] = site.lessons()
         while len(_remembered) > _MOST_REMEMBERED:
             _remembered.popitem(last=False)
@@ -86,7 +93,7 @@ class Planning:
             if self._budget.counts(devices):
                 site.grow(self._budget.room())
             elif call.work() >= site.too_big * _SAFELY_SMALLER or site.asked:
-                site.grow(memory.larger_room(devices, site.room, site.enough()))
+                site.grow(memory.larger_room(call.shares(), site.room, site.enough()))
 
     def finding(self, call: Call, site: Site, parent: Site | None = None) -> Finding:
         if parent:
@@ -131,6 +138,9 @@ class Planning:
             if call.tensors and call.tensors[0].shape[:1] == (1,):
                 raise CannotSplit(NO_ROWS) from None
             raise
+        if len(layout.cost.shares) > 1 and not call.anatomy.shares:
+            call.anatomy.shares = layout.cost.shares
+            site.room = site.room and memory.queried_room(call.shares())
         if layout.batchnorm and self._exact:
             raise CannotSplit(KEEP_BATCHNORM)
         return layout
@@ -174,7 +184,7 @@ class Planning:
         plan = site.split(layout, rows, work, trained, counted)
         if site.in_doubt and site.room and not (parent or counted) and len(plan.cuts or ()) > 3:
             site.in_doubt = False
-            site.room = memory.larger_room(call.devices(), site.room, 4 * site.room)
+            site.room = memory.larger_room(call.shares(), site.room, 4 * site.room)
             plan = site.split(layout, rows, work, trained, counted)
         if parent:  # the next part is likely to use the same kernels
             parent.workspace = site.workspace

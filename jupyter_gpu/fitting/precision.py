@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _TF32 = 2.0**-10
+_FIRST_WITH_TF32 = 8  # the compute capability of Ampere
+_TF32_KERNELS = {
+    "conv": re.compile(r".*convolution(_backward)?"),
+    "rnn": re.compile(r"_cudnn_rnn(_backward)?"),
+    "matmul": re.compile(r"(_grouped_|add|b|addb|baddb)?mm|(add)?mv|_addmm_activation|_trilinear"),
+}
 
 
-def epsilon(dtype: torch.dtype, device: torch.device) -> float:
+def epsilon(dtype: torch.dtype, device: torch.device, operator: str | None = None) -> float:
+    """The rounding error of an operator's result. Without its name, that of the coarsest one."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
-    # cuDNN convolutions use TF32 unless they are told not to.
-    return _TF32 if dtype == torch.float32 and device.type == "cuda" else torch.finfo(dtype).eps
+    if dtype == torch.float32 and device.type == "cuda":
+        kinds = [k for k, p in _TF32_KERNELS.items() if operator is None or p.fullmatch(operator)]
+        if any(map(_allows_tf32, kinds)) and _has_tf32(device):
+            return _TF32
+    return torch.finfo(dtype).eps
+
+
+def _has_tf32(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= _FIRST_WITH_TF32
+
+
+def _allows_tf32(kind: str) -> bool:
+    """By default cuDNN may use it, and matrix products may not."""
+    backend: Any = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn
+    # Where torch has the newer setting, reading the older one raises once both have been used.
+    setting = getattr(getattr(backend, kind, backend), "fp32_precision", None)
+    return bool(backend.allow_tf32 if setting is None else setting == "tf32")
 
 
 def coarsest(tensors: Iterable[Tensor]) -> float:

@@ -29,6 +29,8 @@ from jupyter_gpu.fitting.thresholds import Thresholds
 from jupyter_gpu.fitting.trial import Trial
 
 TOO_LARGE = "not even two rows fit"
+_BACKOFF = 64
+_LEAST_SEED = 2.0**-18  # float16 ends at 2**-24
 
 Rule = int | Literal["same", "total"]  # joined along that axis, alike in every cut, or added up
 
@@ -45,6 +47,7 @@ class Cost:
     outputs: float
     main_output: float  # the largest one
     width: float  # the work per row that this was measured at
+    shares: dict[torch.device, float]  # of the activations, on each device other than the CPU
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Layout:
     batchnorm: bool
     random: bool
     float16: bool
+    seed: float  # a size of grad_output at which a trial's gradients do not overflow
     leaves: frozenset[int] | None  # the ids of outside ones, if the forward also makes its own
     counts: bool  # whether the forward keeps a count, on which anything may depend
     linear: bool  # whether the backward may start from any multiple of the true gradient
@@ -104,11 +108,10 @@ def _largest_probe(
     call: Call, guess: rows.Guess, known: Layout | None, affordable: Callable[[Cost], int]
 ) -> Layout:
     total = guess.rows(call.inputs())
-    seed = float(call.settings.grad)
+    seed = call.settings.grad * (known.seed if known else 1.0)
     ways = [Way(size, seed) for size in (2, 1) if 2 * size < total]
     ways.append(Way(1, seed, offload=bool(seed)))
-    by_frequency = any(getattr(m, "scale_grad_by_freq", False) for m in call.module.modules())
-    if seed and not (call.anatomy.is_custom or by_frequency):
+    if seed and not call.anatomy.is_custom:
         ways.append(Way(1, 0.0))  # torch's own layers do not mix rows in the backward alone
     for way in ways[:-1]:
         try:
@@ -131,10 +134,16 @@ def _probe(
     size, seed = way.size, way.seed
     run = functools.partial(trial.run, call, guess, offload=way.offload)
     indices = [round(i * (total - 1) / (2 * size - 1)) for i in range(2 * size)]
-    whole = run(indices, seed)
-    halves = [run(part, seed) for part in (indices[:size], indices[size:])]
+    groups = indices, indices[:size], indices[size:]
+    whole, *halves = trials = [run(group, seed) for group in groups]
     _check_leaks(call, whole, halves[1])
+    if seed > _LEAST_SEED and any(each.overflowed for each in trials):  # as GradScaler does
+        return _probe(call, guess, way._replace(seed=seed / _BACKOFF), known, affordable)
     rules = _rules(whole, halves)
+    learnt = guess._replace(outputs=tuple(r if isinstance(r, int) else 0 for r in rules))
+    if _thinned_across_rows(whole, guess, learnt):
+        return _probe(call, learnt, way, known, affordable)
+    guess = learnt
     check_structure(whole, halves[0], rules)
     judge = Judge(whole, lambda: run(indices, seed, jitter=True))
     for index, rule in enumerate(rules):
@@ -146,7 +155,9 @@ def _probe(
         raise Disagreement(MIXES)
     linear = bool(known and known.linear)
     if seed and not known:
-        scaled = run(indices[:size], 4.0 if whole.trace.float16 else 4096.0)
+        scaled = run(indices[:size], seed * (4.0 if whole.trace.float16 else 4096.0))
+        if scaled.overflowed:
+            scaled = run(indices[:size], seed / 4)
         linear = Judge(halves[0], lambda: halves[0]).gradients_match([scaled], guess)
     cost = _cost(call, whole, rules, total)
     thresholds = None
@@ -163,11 +174,21 @@ def _probe(
         whole.batchnorm,
         whole.random,
         whole.trace.float16,
+        seed or 1.0,
         frozenset(whole.gradients) if whole.makes_leaves else None,
         whole.counts,
         linear,
         reads.arms(whole.path) & reads.arms(halves[0].path),
         thresholds,
+    )
+
+
+def _thinned_across_rows(whole: Trial, assumed: rows.Guess, learnt: rows.Guess) -> bool:
+    return any(
+        like is not None and like.shape != kept.shape and axis != assumed.output_axis(index)
+        for index, (like, kept, axis) in enumerate(
+            zip(whole.likes, whole.outputs, learnt.outputs, strict=True)
+        )
     )
 
 
@@ -194,17 +215,21 @@ def _rules(whole: Trial, halves: list[Trial]) -> tuple[Rule | Formula, ...]:
     rules: list[Rule | Formula] = []
     for index, value in enumerate(whole.outputs):
         parts = [half.outputs[index] for half in halves]
+        likes = [each.likes[index] for each in (whole, *halves)]
         if formula := whole.formulas[index]:
             if not all(tree.same(half.formulas[index], formula) for half in halves):
                 raise Disagreement("its loss depends on the number of rows")
             rules.append(formula)
-        elif isinstance(value, Tensor) and value.shape != parts[0].shape:
-            sizes = zip(value.shape, parts[0].shape, strict=False)
-            axes = [axis for axis, (full, half) in enumerate(sizes) if full != half]
-            if len(axes) != 1 or parts[0].shape != parts[1].shape or not (
-                value.dim() == parts[0].dim()
-                and value.shape[axes[0]] == 2 * parts[0].shape[axes[0]]
-                and value.shape[axes[0]] % whole.rows == 0
+        elif (
+            len(shapes := [x.shape for x in likes if x is not None]) == 3 and shapes[0] != shapes[1]
+        ):
+            full, first, second = shapes
+            sizes = enumerate(zip(full, first, strict=False))
+            axes = [axis for axis, (size, half) in sizes if size != half]
+            if len(axes) != 1 or first != second or not (
+                len(full) == len(first)
+                and full[axes[0]] == 2 * first[axes[0]]
+                and full[axes[0]] % whole.rows == 0
             ):  # fmt: skip
                 raise Disagreement("its output does not have a fixed part for each row")
             rules.append(axes[0])
@@ -277,8 +302,9 @@ def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: in
     work = width * whole.rows
     sizes = whole.leaf_sizes or [w.nbytes for w in call.weights if w.requires_grad] or [0]
     trained = call.settings.grad
-    pairs = zip(whole.outputs, rules, strict=True)
-    outputs = [value.nbytes for value, rule in pairs if isinstance(rule, int)]
+    pairs = zip(whole.likes, rules, strict=True)
+    outputs = [like.nbytes for like, rule in pairs if like is not None and isinstance(rule, int)]
+    made = {device: n for device, n in whole.trace.made.items() if n and device.type != "cpu"}
     peak = whole.trace.peak[True]
     if trained and (
         whole.offload or not whole.leaf_sizes
@@ -293,4 +319,5 @@ def _cost(call: Call, whole: Trial, rules: tuple[Rule | Formula, ...], total: in
         sum(outputs) / work,
         max(outputs, default=0) / work,
         width,
+        {device: size / sum(made.values()) for device, size in made.items()},
     )

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import host, internals, lazy, precision, rowwise, tape, tree
+from jupyter_gpu.fitting import host, lazy, precision, rowwise, tape, tree
 from jupyter_gpu.fitting.ambient import Draws
 from jupyter_gpu.fitting.errors import refuse
 from jupyter_gpu.fitting.fitter import Fitter
+from jupyter_gpu.fitting.holding import Held
 from jupyter_gpu.fitting.planning import Hints
 from jupyter_gpu.fitting.sizing import Thrift
-from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref
+from jupyter_gpu.fitting.tape import Entry, ModelCall, Operation, Ref
 from jupyter_gpu.fitting.undo import Undo
 
 
@@ -27,8 +28,7 @@ def obstacle(entries: list[Entry]) -> str | None:
         if entry.flaw:
             return f"{entry.flaw}, so the step cannot be run again."
         for held in entry.inputs:
-            changed = type(held) is Held and internals.version(held.tensor) != held.version
-            if changed and held.before is None:  # type: ignore[union-attr]
+            if type(held) is Held and held.is_changed and held.before is None:
                 return (
                     "a tensor that the loss depends on was changed in place before the backward, "
                     "so the step cannot be run again. Change it after backward()."
@@ -88,11 +88,7 @@ class Redo:
         return found
 
     def _value(self, source: Ref | Held) -> Any:
-        if isinstance(source, Ref):
-            return self._values[source]
-        if source.before is None:
-            return source.tensor
-        return torch.empty_like(source.tensor).copy_(source.before)
+        return self._values[source] if isinstance(source, Ref) else source.value()
 
     def _filled(self, arguments: Any) -> Any:
         return tree.swap(arguments, (Ref, Held), self._value)  # type: ignore[arg-type]

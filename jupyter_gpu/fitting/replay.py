@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,7 +43,7 @@ class Pass:
         if not tied:
             return values
         with modes.inference(False), modes.grad(True):
-            results = _Replay.apply((self, tied), *self.sources().values())  # type: ignore[no-untyped-call]
+            results = _Replay.apply((self, tied), *self.sources().values())
         return values | dict(zip(tied, results, strict=True))
 
 
@@ -101,7 +102,7 @@ def _verify(done: Pass, marks: dict[int, list[Tensor]]) -> None:
             then, now = then.sum(), now.sum()
         elif job.rules[index] == "same":
             then, now = then[0], now[0]
-        allowed = precision.tolerance(max(job.eps, precision.coarsest([now])))
+        allowed = precision.tolerance(max(job.eps, torch.finfo(now.dtype).eps))
         if precision.distance(now, then) > allowed:
             raise refuse(
                 None,
@@ -155,8 +156,12 @@ def _early_gradients(done: Pass, seeds: dict[int, Tensor]) -> dict[int, Tensor] 
         return None
     index, seed, sums = early
     factor = seeds[index] / seed
+    # A mean over no labels has an infinite grad_output. The real backward drops that with the
+    # ignored labels, where scaling would turn every zero into NaN.
+    if not math.isfinite(size := float(factor)):
+        return None
     # A new loss scale, or an overflow, has to show as it would in the plain cell.
-    if done.fragile and not (0.51 < float(factor) < 1.96 and _finite(sums.values(), factor.device)):
+    if done.fragile and not (0.51 < size < 1.96 and _finite(sums.values(), factor.device)):
         return None
     for total in sums.values():
         total.mul_(factor.to(total.device))

@@ -24,11 +24,12 @@ from jupyter_gpu.fitting import (
 from jupyter_gpu.fitting.budget import Budget
 from jupyter_gpu.fitting.errors import clear_frames, forget, has_tag, is_oom, reason_of, refuse
 from jupyter_gpu.fitting.fitter import MOST_ATTEMPTS, Fitter
+from jupyter_gpu.fitting.holding import Held
 from jupyter_gpu.fitting.journal import Journal, Where
 from jupyter_gpu.fitting.lazy import Lazy
 from jupyter_gpu.fitting.memory import Shortage
 from jupyter_gpu.fitting.sizing import PLAIN, Thrift
-from jupyter_gpu.fitting.tape import Entry, Held, ModelCall, Operation, Ref, Tape
+from jupyter_gpu.fitting.tape import Entry, ModelCall, Operation, Ref, Tape
 
 _T = TypeVar("_T")
 _KEEPING_THE_DRAWS: tuple[Thrift, ...] = ("recompute", "offload")
@@ -57,8 +58,8 @@ class Written:
             if type(entry) is ModelCall and not entry.released:
                 leaves += entry.call.weights
             for source in entry.inputs:
-                if type(source) is Held and source.tensor.requires_grad:
-                    leaves += graph.leaves_of([source.tensor])
+                if type(source) is Held and source.anchor.requires_grad:
+                    leaves += graph.leaves_of([source.anchor])
         self._before = [
             (leaf, grad := leaf.grad, 0 if grad is None else internals.version(grad))
             for leaf in leaves
@@ -113,7 +114,7 @@ class Rescue:
                 outputs.get(label.entry, []).append(node)
         for entry in calls:
             threaded = isinstance(entry.call.module, nn.DataParallel)
-            spare = {s.tensor.grad_fn for s in entry.inputs if isinstance(s, Held)}
+            spare = {s.node for s in entry.inputs if isinstance(s, Held)}
             graph.drop(outputs[entry], 0 if threaded else entry.call.since, spare, freed)
         self._drop_packed(calls, freed)
         self._warn_of_kept_graphs(calls)
@@ -156,10 +157,17 @@ class Rescue:
         memory.release(error, None, freed)
         forget(error)
         operands = [tensor for tensor in operands if type(tensor) is Tensor]
+        if self._fitter.found_room(error):
+            try:
+                return run()
+            except RuntimeError as again:
+                if not is_oom(again):
+                    raise
+                clear_frames(again)
         had_tail = self._fitter.tail.let_go(for_good=True)
         if eased := self.relieve(freed, operands):
             self.cause = error
-            shortage = self._fitter.shortage(error, freed, eased[0].call.devices())
+            shortage = self._fitter.shortage(error, freed, eased[0].call)
             self._blame(eased, eased, shortage, "loss")
         if had_tail or eased:
             try:
@@ -280,7 +288,7 @@ class Rescue:
         return redo.obstacle(entries)
 
     def _drop(self, entries: list[Entry], roots: list[Tensor], freed: graph.Freed) -> None:
-        spare = {s.tensor.grad_fn for e in entries for s in e.inputs if isinstance(s, Held)}
+        spare = {s.node for e in entries for s in e.inputs if isinstance(s, Held)}
         since = min(call.since for call in calls_in(entries))
         graph.drop([root.grad_fn for root in roots], since, spare, freed)
         self._drop_packed(calls_in(entries), freed)
@@ -302,7 +310,7 @@ class Rescue:
         self, entries: list[Entry], eased: list[ModelCall], error: BaseException, freed: graph.Freed
     ) -> bool:
         calls = calls_in(entries)
-        shortage = self._fitter.shortage(error, freed, calls[0].call.devices())
+        shortage = self._fitter.shortage(error, freed, calls[0].call)
         if redo.ends_in_known_loss(entries) and (shortage.room or 0) < self._held(entries):
             calls[0].site.spill = True
         if eased or has_tag(error, "replay") or not all(c.plan.cuts for c in calls):

@@ -31,6 +31,10 @@ class Guess(NamedTuple):
     """For each leaf of a call, the axis along which its rows lie, if it has any."""
 
     axes: tuple[int | None, ...]
+    outputs: tuple[int, ...] = ()  # the same for the leaves of its result, where that is not 0
+
+    def output_axis(self, index: int) -> int:
+        return self.outputs[index] if index < len(self.outputs) else 0
 
     def rows(self, leaves: Sequence[Any]) -> int:
         pairs = zip(leaves, self.axes, strict=True)

@@ -68,6 +68,10 @@ class Session:
             internals.insert_mode(self._watcher)
         engagement.listener = self.thread
 
+    def open(self) -> None:
+        """Beside a failed step's graph even moving the data can run out, so that is watched."""
+        self._resume(self.fitter.leftovers.holds_a_graph)
+
     def close(self, finished: bool) -> None:
         engagement.listener = 0
         internals.remove_mode(self._watcher)
@@ -106,6 +110,9 @@ class Session:
                 engagement.listener = self.thread
         try:
             self._pause()
+            if _is_capturing():
+                watching = False
+                return function(*args, **kwargs)
             if self.fitter.waiting:
                 self.fitter.settle()
             self.fitter.tail.let_go()
@@ -150,9 +157,10 @@ class Session:
             self.models[id(call.module)] = weakref.ref(call.module)
         if anatomy.sharded or not self._splits or (call.tree and call.tree.has_cache):
             return self._hands_off(call), False
+        site, margin = fitter.planning.site(call), self.tape.margin
+        margin.is_moot |= site.pressed and call.settings.grad
         self._remember(call)
-        site = fitter.planning.site(call)
-        entry = ModelCall(call, site, self.journal.steps)
+        entry = ModelCall(call, site, self.journal.steps, margin)
         if self.journal.waiting and not self.tape.waiting():
             self.journal.flush()
         if site.pressed and callers.inside_checkpoint():
@@ -168,6 +176,7 @@ class Session:
         large = False
         if call.settings.grad and tape.attach(entry, results, entry.since):
             entry.keep_changed_inputs()
+            call.snapshot.offload(unless=margin.allows)
             self.tape.add(entry)
         else:
             site.succeeded()
@@ -216,8 +225,8 @@ class Session:
                 tape.watch_hook(function, args[0], result)
                 return result
             entry = None
-            if torch.is_grad_enabled() and _needs_gradient(args, kwargs):
-                entry = Operation(function, args, kwargs)
+            if torch.is_grad_enabled() and _needs_gradient(args, kwargs) and not _is_capturing():
+                entry = Operation(function, args, kwargs, self.tape.margin)
             if waiting := self.fitter.waiting:
                 name, operands = getattr(function, "__name__", ""), tree.tensors_in((args, kwargs))
                 if tape.changes_in_place(name, kwargs) or waiting.is_affected_by(name, [*operands]):
@@ -299,6 +308,11 @@ class Session:
         """After a refusal: the user's variables still hold the failed step's graph."""
         roots = [tensor.grad_fn for tensor in self.tape.tensors()]
         graph.drop(roots, 0, (), graph.Freed())
+
+
+def _is_capturing() -> bool:
+    """A CUDA graph would record the snapshot's copies, and cannot wait for a copy to the host."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_redirected(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from jupyter_gpu.fitting.probe import Cost, Layout
 _HEADROOM = 0.98  # for what the estimate misses
 _FIRST_LOOK = 8  # calls until the first look for memory that has come back
 _LAST_LOOK = 512
-_WORTH_GROWING = 1.15
+WORTH_GROWING = 1.15
 _ALWAYS_PROBED = 32  # changes to a model's numbers
 _PROBE_GAP = 64  # the fewest calls between probes for later changes
 
@@ -250,7 +250,7 @@ class Site:
         return int(max([*needs, 32 * (self.room or 0)]))
 
     def grow(self, room: int) -> None:
-        if self.room is None or room < _WORTH_GROWING * self.room:
+        if self.room is None or room < WORTH_GROWING * self.room:
             return
         factor = room / max(self.room, 1)
         self.room, self.parts_room = room, None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import methodcaller
 from typing import Any, NoReturn
 
@@ -122,6 +122,12 @@ class Snapshot:
             for (device, _), buffers in groups.items():
                 flat = internals.concatenate(buffers)
                 self._copies.append((buffers, host.copy(flat) if device.type == "cpu" else flat))
+
+    def offload(self, unless: Callable[[int], bool]) -> None:
+        """Moves its copies to the host, before the loss and the backward reach the step's peak."""
+        for index, (buffers, flat) in enumerate(self._copies):
+            if not (flat.is_cpu or unless(flat.nbytes)):
+                self._copies[index] = buffers, host.copy(flat)
 
     def covers(self, tensor: Tensor) -> bool:
         """Whether `restore` undoes a write to this tensor's memory."""

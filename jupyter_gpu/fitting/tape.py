@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jupyter_gpu.fitting import ambient, host, internals, tree
 from jupyter_gpu.fitting.ambient import Draws, Settings
 from jupyter_gpu.fitting.call import Call
+from jupyter_gpu.fitting.holding import Held, Margin
 from jupyter_gpu.fitting.internals import Node
 from jupyter_gpu.fitting.lazy import Lazy
 from jupyter_gpu.fitting.sizing import PLAIN, Plan, Site
@@ -39,14 +40,6 @@ class Ref(NamedTuple):
     position: int
 
 
-class Held(NamedTuple):
-    """A tensor that came from elsewhere. `before` has its values if the entry changed them."""
-
-    tensor: Tensor
-    version: int
-    before: Tensor | None = None
-
-
 class Entry:
     __slots__ = ("__weakref__", "flaw", "hooks", "inputs", "order", "outputs", "released")
 
@@ -58,9 +51,8 @@ class Entry:
         self.flaw: str | None = None  # why it cannot be redone
         self.released = False
 
-    def note(self, tensor: Tensor) -> Ref | Held:
-        label = label_of(tensor)
-        source = label or Held(tensor, internals.version(tensor))
+    def note(self, margin: Margin, tensor: Tensor) -> Ref | Held:
+        source = label_of(tensor) or Held(tensor, margin)
         self.inputs.append(source)
         return source
 
@@ -72,13 +64,16 @@ class Entry:
 class Operation(Entry):
     __slots__ = ("args", "draws", "function", "in_place", "is_scalar", "kwargs", "settings")
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], margin: Margin
+    ) -> None:
         super().__init__()
         self.function, self.settings = function, Settings.now()
         name = getattr(function, "__name__", "")
         self.in_place = changes_in_place(name, kwargs)
-        self.args = tree.swap(args, Tensor, self.note)
-        self.kwargs = tree.swap(kwargs, Tensor, self.note) if kwargs else kwargs
+        note = functools.partial(self.note, margin)
+        self.args = tree.swap(args, Tensor, note)
+        self.kwargs = tree.swap(kwargs, Tensor, note) if kwargs else kwargs
         self.is_scalar = False
         self.draws = None
         if _may_draw(name):
@@ -92,8 +87,7 @@ class Operation(Entry):
         base = None if type(target) is Lazy else internals.base_of(target)
         if isinstance(first, Held):
             if base is None and host.is_dense(target) and not target.requires_grad:
-                self.inputs[0] = first._replace(before=host.copy(target))
-                self.args = (self.inputs[0], *self.args[1:])
+                first.before = host.copy(target)
             else:
                 self.flaw = "a part of a tensor was changed in place on the way to the loss"
         elif base is not None and (label := label_of(base)):
@@ -129,10 +123,10 @@ class ModelCall(Entry):
         "work",
     )
 
-    def __init__(self, call: Call, site: Site, step: int) -> None:
+    def __init__(self, call: Call, site: Site, step: int, margin: Margin) -> None:
         super().__init__()
         self.call, self.site, self.step = call, site, step
-        self.leaves = [self.note(x) if isinstance(x, Tensor) else x for x in call.leaves]
+        self.leaves = [self.note(margin, x) if isinstance(x, Tensor) else x for x in call.leaves]
         self.plan: Plan = PLAIN
         self.dropped, self.evicted = False, 0
         self.examined = False
@@ -156,10 +150,9 @@ class ModelCall(Entry):
         for index in self.call.changed_inputs():
             held = self.inputs[index]
             if isinstance(held, Held):
-                if index not in self.call.copies or held.tensor.requires_grad:
+                if index not in self.call.copies or self.call.tensors[index].requires_grad:
                     self.flaw = f"{self.call.name} changed its input in place"
-                kept = self.inputs[index] = held._replace(before=self.call.copies.get(index))
-                self.leaves = [kept if leaf is held else leaf for leaf in self.leaves]
+                held.before = self.call.copies.get(index)
 
     def release(self) -> None:
         self.inputs, self.released, self.leaves = [], True, []
@@ -306,6 +299,7 @@ class Tape:
     def __init__(self) -> None:
         self._entries: list[weakref.ref[Entry]] = []
         self._prune_at = 64
+        self.margin = Margin()
         self.calls: list[weakref.ref[ModelCall]] = []  # those that wait for their backward
 
     def add(self, entry: Entry) -> None:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -82,6 +83,7 @@ class Trace(internals.TorchDispatchMode):
         self.live = [0, 0]  # bytes that do not, and do, grow with the rows
         self.peak = [0, 0]
         self.largest = 0
+        self.made: Counter[torch.device] = Counter()  # bytes that grow with the rows
         self.written: list[tuple[Tensor, Tensor]] = []  # outside tensors, and what they held
         self._watching = True
         self._origins: dict[int, tuple[weakref.ref[Any], Origin]] = {}
@@ -136,6 +138,8 @@ class Trace(internals.TorchDispatchMode):
         for origin in origins:
             made.events |= origin.events
         _check_indices(name, given)
+        if given.get("scale_grad_by_freq") and made.rows:
+            raise CannotSplit("an embedding's gradient depends on how often the batch has a token")
         if made.rows and self.backward_to is None:
             self._note_event(name, given, made)
         targets = list(tensors_in([given.get(key) for key in writes])) if writes else []
@@ -236,7 +240,7 @@ class Trace(internals.TorchDispatchMode):
         if written or origin.fresh:
             return
         origin.fresh = True
-        eps = precision.epsilon(tensor.dtype, tensor.device)
+        eps = precision.epsilon(tensor.dtype, tensor.device, name)
         self.eps = max(self.eps, eps * made.rows)
         if self.jitter and eps and name in _ROUNDING:
             signs = torch.arange(tensor.numel(), device=tensor.device).square_().remainder_(7) < 2
@@ -244,6 +248,7 @@ class Trace(internals.TorchDispatchMode):
         self.float16 |= tensor.dtype == torch.float16
         if self.backward_to is None or tuple(sorted(tensor.shape)) not in self.backward_to:
             self._count(made.rows, storage.nbytes())
+            self.made[tensor.device] += made.rows * storage.nbytes()
             weakref.finalize(storage, self._count, made.rows, -storage.nbytes()).atexit = False
 
     def _count(self, rows: bool, size: int) -> None:

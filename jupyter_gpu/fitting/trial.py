@@ -19,6 +19,8 @@ from jupyter_gpu.fitting.recompute import without_reentry
 from jupyter_gpu.fitting.trace import Origin, Trace
 from jupyter_gpu.fitting.undo import Replaced, Undo
 
+_MOST_KEPT = 1 << 16  # entries of one row of an output
+
 
 @dataclass
 class Result:
@@ -45,6 +47,7 @@ def evaluate(
     places = call.computed_weights()
     stand_ins = leaves[call.count :]
     with ExitStack() as stack:
+        stack.enter_context(modes.one_thread())  # for a forward that takes a gradient
         if places:
             swaps = [
                 (home, key, new) for (home, key, _), new in zip(places, stand_ins, strict=True)
@@ -70,7 +73,8 @@ class Trial:
     trace: Trace
     offload: bool
     shape: tree.Shape = 0
-    outputs: list[Any] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # large ones are thinned out
+    likes: list[Tensor | None] = field(default_factory=list)  # their true shapes, without data
     origins: list[Origin] = field(default_factory=list)
     formulas: list[losses.Formula | None] = field(default_factory=list)
     totals: list[Tensor] = field(default_factory=list)  # each term's total and count
@@ -86,6 +90,11 @@ class Trial:
     random: bool = False
     counts: bool = False
     makes_leaves: bool = False  # as with requires_grad_() on a frozen embedding's output
+
+    @property
+    def overflowed(self) -> bool:
+        gradients = (*self.gradients.values(), *self.input_gradients.values())
+        return self.trace.float16 and not all(g.isfinite().all() for g in gradients)
 
 
 def run(
@@ -145,7 +154,7 @@ def _run(trial: Trial, call: Call, guess: rows.Guess, inputs: list[Any], seed: f
             trial.random |= trace.drew or call.draws.moved(host_only=True)
             trial.saved = sum(saved.values())
             _record_state(trial, call)
-            _record_result(trial, result)
+            _record_result(trial, result, guess)
             if seed:
                 buffers = _buffers(call)
                 path: reads.Path = {}
@@ -256,12 +265,35 @@ def _keep(leaf: Any) -> Any:
     return host.copy(plain)
 
 
-def _record_result(trial: Trial, result: Result) -> None:
+def _thinned(tensor: Tensor, axis: int, count: int) -> Tensor:
+    """A view of evenly spaced entries, for `count` rows along `axis`.
+
+    One row's logits can take hundreds of MB, so only such a selection leaves the device. It is the
+    same for any number of rows, so the selections of two halves still join to that of the whole.
+    """
+    while host.is_dense(tensor) and tensor.numel() > _MOST_KEPT * count:
+        others = [(size, other) for other, size in enumerate(tensor.shape) if other != axis]
+        size, longest = max(others, default=(1, 0))
+        if size == 1:
+            break
+        step = -(-tensor.numel() // (_MOST_KEPT * count))
+        tensor = tensor[(slice(None),) * longest + (slice(None, None, step),)]
+    return tensor
+
+
+def _record_result(trial: Trial, result: Result, guess: rows.Guess) -> None:
     trial.shape, trial.formulas = result.shape, result.formulas()
-    trial.outputs = [_keep(leaf) for leaf in result.leaves]
-    trial.origins = [
-        trial.trace.origin(leaf) if isinstance(leaf, Tensor) else Origin() for leaf in result.leaves
-    ]
+    for index, leaf in enumerate(result.leaves):
+        origin, like = Origin(), None
+        if isinstance(leaf, Tensor):
+            origin = trial.trace.origin(leaf)
+            kept = _thinned(leaf, guess.output_axis(index), trial.rows) if origin.rows else leaf
+            trial.outputs.append(_keep(kept))
+            like = torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        else:
+            trial.outputs.append(leaf)
+        trial.origins.append(origin)
+        trial.likes.append(like)
     trial.totals = [_keep(part) for term in result.terms for part in (term.total, term.divisor)]
 
 
@@ -300,7 +332,7 @@ def _differentiate(
         if gradient.numel():
             matrix = gradient.to_dense().reshape(len(gradient) if gradient.dim() else 1, -1)
             across = matrix @ _pattern(matrix.shape[1], matrix) if matrix.shape[1] > 1 else matrix
-            trial.gradients[positions.get(id(leaf), id(leaf))] = _keep(across.flatten() / seed)
+            trial.gradients[positions.get(id(leaf), id(leaf))] = _unscaled(across.flatten(), seed)
 
     trace = trial.trace
     trace.backward_to = {
@@ -312,4 +344,14 @@ def _differentiate(
         found = sinks.backward(outputs, seeds, [inputs[index] for index in cut], leaves)
     for index, gradient in zip(cut, found, strict=True):
         if gradient is not None:
-            trial.input_gradients[index] = _keep(gradient / seed)
+            kept = _thinned(gradient, guess.axes[index] or 0, trial.rows)
+            trial.input_gradients[index] = _unscaled(kept, seed)
+
+
+def _unscaled(gradient: Tensor, seed: float) -> Tensor:
+    kept: Tensor = _keep(gradient)
+    return (
+        host.empty(kept.shape, torch.promote_types(kept.dtype, torch.float32))
+        .copy_(kept)
+        .div_(seed)
+    )

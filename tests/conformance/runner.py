@@ -1,6 +1,6 @@
 """Runs training notebooks with and without %%fitbatch on a capped device and compares the results.
 
-    python -m tests.conformance.runner [CASE.py ...] [--scenarios edge] [--show]
+    python -m tests.conformance.runner [CASE.py ...] [--card] [--scenarios edge] [--show]
 
 README.md beside this file describes the cases and the scenarios.
 """
@@ -26,6 +26,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.support import card
+
+CARD = card.plug_in() if "--card" in sys.argv else card.inherited()  # before torch is imported
 
 import numpy as np
 import torch
@@ -90,7 +94,7 @@ def flat(value: object) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         # A copy by torch would count against the cap, and .numpy() would forbid resizing.
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype != torch.bfloat16:
-            return np.array(np.from_dlpack(value.detach()), dtype=float).ravel()
+            return np.array(np.from_dlpack(value.detach().cpu()), dtype=float).ravel()
         return np.array(value.tolist(), dtype=float).ravel()
     if isinstance(value, list | tuple):
         return np.concatenate([flat(item) for item in value] or [np.zeros(0)])
@@ -116,10 +120,10 @@ def patch_points() -> tuple[object, ...]:
     )
 
 
-def execute(case: Path, device: CappedCpu, magic: str, capacity: int | None, from_step: int) -> Run:
+def execute(case: Path, device, magic: str, capacity: int | None, from_step: int) -> Run:
     run = Run()
     shell = InteractiveShell.instance()
-    shell.user_ns["device"] = "cpu"
+    shell.user_ns["device"] = device.name
     torch.set_default_dtype(torch.float32 if case.name.startswith("amp_") else torch.float64)
 
     def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -163,7 +167,7 @@ def execute(case: Path, device: CappedCpu, magic: str, capacity: int | None, fro
 
 
 def isolated(
-    case: Path, device: CappedCpu, magic: str = "", capacity: int | None = None, from_step: int = 0
+    case: Path, device, magic: str = "", capacity: int | None = None, from_step: int = 0
 ) -> Run:
     """Executes the case in a forked process and a scratch folder, so that runs share no state."""
     with tempfile.TemporaryDirectory() as folder:
@@ -264,7 +268,10 @@ class Runner:
     """Pays once, before forking, for what every run would otherwise import or build."""
 
     def __init__(self, folder: str) -> None:
-        os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES="")
+        os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES="0" if CARD else "")
+        if CARD:
+            torch.cuda.init()
+            torch.cuda._is_in_bad_fork = lambda: False  # unlike a real card, it survives a fork
         torch.set_num_threads(1)
         config = Config(HistoryManager={"enabled": False}, InteractiveShell={"xmode": "Plain"})
         InteractiveShell.instance(config=config).run_cell("pass")
@@ -276,7 +283,7 @@ class Runner:
         weight = torch.ones(1, requires_grad=True)
         weight.grad = torch.ones(1)  # after a backward here, autograd might refuse to run in a fork
         torch.optim.Adam([weight]).step()
-        self._device = CappedCpu()
+        self._device = CARD or CappedCpu()
 
     def verdicts(self, case: Path, scenarios: Iterable[str]) -> Iterator[Verdict]:
         for node in ast.parse(case.read_text()).body:
@@ -324,6 +331,7 @@ def tabulate(runner: Runner, cases: list[Path], scenarios: list[str], show: bool
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", type=Path, help="default: all of cases/")
+    parser.add_argument("--card", action="store_true", help="run on the simulated CUDA card")
     parser.add_argument("--scenarios", default=",".join(SCENARIOS), help="comma-separated")
     parser.add_argument("--show", action="store_true", help="print what a failing cell displayed")
     parser.add_argument("--serve", action="store_true", help="take cases from standard input")

@@ -10,7 +10,10 @@ import pytest
 
 HERE = Path(__file__).parent
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
+pytestmark = [
+    pytest.mark.card_too,
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks"),
+]
 
 
 class Server:
@@ -62,3 +65,5 @@ def test_a_case_is_right_in_every_scenario(server, case):
     ]
     assert not faults, "\n".join(faults)
     assert {run["scenario"] for run in runs} >= {"snug", "tight", "edge"}
+    (tight,) = (run for run in runs if run["scenario"] == "tight")
+    assert "%%fitbatch" in tight["shown"], "the case needed no help"

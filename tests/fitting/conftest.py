@@ -25,3 +25,26 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("float64", marks=pytest.mark.card_too),
+        pytest.param("float32", marks=pytest.mark.card_too),
+        pytest.param("float16", marks=pytest.mark.card),
+    ],
+)
+def each_precision(request):
+    from tests.fitting.harness import PRECISIONS
+
+    return PRECISIONS[request.param]
+
+
+@pytest.fixture
+def precision(each_precision, monkeypatch):
+    """Runs a test once in each precision, which every `Job` then has."""
+    from tests.fitting.harness import Job
+
+    monkeypatch.setattr(Job, "precision", each_precision)
+    return each_precision

@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 import gc
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-import jupyter_gpu
+import jupyter_gpu  # noqa: F401  for notebooks that import all of this
+from jupyter_gpu.fitting import internals
+from tests.support import card
 from tests.support.capped import CappedCpu
 
 FEATURES, WIDTH, CLASSES = 4, 16, 5
 ROUNDING = 1e-9  # in float64
+DEVICE = "cuda" if card.inherited() else "cpu"
 CANNOT = "%%fitbatch cannot"
 
 
-def allocator() -> CappedCpu:
-    with jupyter_gpu.fitbatch():  # the self-test runs once in a process, and not under a cap
-        torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
-    return CappedCpu()
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    autocast: bool  # to float16, with a scaled loss
+    rounding: float  # the relative error that another order of the same sums may give
+
+
+PRECISIONS = {
+    "float64": Precision(torch.float64, False, ROUNDING),
+    "float32": Precision(torch.float32, False, 1e-4),
+    "float16": Precision(torch.float32, True, 0.02),
+}
+LOSS_SCALE = 64.0  # low enough for the losses that are sums
+
+
+@functools.cache
+def allocator():
+    """The simulated card where this process has it, and otherwise the capped CPU."""
+    internals.self_test(), internals.self_test_of_backward()  # once in a process, and uncapped
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
+    return card.inherited() or CappedCpu()
 
 
 @contextmanager
-def room(device: CappedCpu, size: float):
+def room(device, size: float):
     """Leaves this many bytes free."""
     gc.collect()
     device.cap(device.live() + int(size))
@@ -35,7 +56,7 @@ def room(device: CappedCpu, size: float):
         device.cap(None)
 
 
-def peak_of(device: CappedCpu, run) -> int:
+def peak_of(device, run) -> int:
     gc.collect()
     base = device.live()
     device.reset_peak()
@@ -98,6 +119,8 @@ def contrastive(out, y):
 class Job:
     """Two jobs that are made alike have the same weights and data."""
 
+    precision = PRECISIONS["float64"]  # the `precision` fixture changes it
+
     def __init__(
         self,
         build=Net,
@@ -106,9 +129,10 @@ class Job:
         rows=32,
         length=64,
         seed=0,
-        dtype=torch.float64,
-        device="cpu",
+        dtype=None,
+        device=DEVICE,
     ):
+        dtype = dtype or self.precision.dtype
         torch.manual_seed(0)
         self.model, self.loss = build().to(device, dtype), loss
         torch.manual_seed(seed)
@@ -122,9 +146,15 @@ class Job:
 
     def step(self, length=None, before_backward=lambda: None):
         self.optimizer.zero_grad()
-        loss = self.forward(self.x[:, :length], self.y)
+        autocast = self.precision.autocast
+        with torch.autocast(self.x.device.type, torch.float16) if autocast else nullcontext():
+            loss = self.forward(self.x[:, :length], self.y)
+        scaled = loss * LOSS_SCALE if autocast else loss
         before_backward()
-        loss.backward()
+        scaled.backward()
+        for weight in self.model.parameters() if autocast else ():
+            if weight.grad is not None:
+                weight.grad /= LOSS_SCALE
         self.losses.append(loss.item())
         self.gradients.append(flat(p.grad for p in self.model.parameters()))
         self.optimizer.step()

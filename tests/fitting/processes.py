@@ -16,9 +16,13 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from tests.support import card
+
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 200
-_PRELOADED = ["torch._dynamo", "IPython", "jupyter_gpu.script", "tests.fitting.harness", __name__]
+_PRELOADED = [
+    *("tests", "torch._dynamo", "IPython", "jupyter_gpu.script", "tests.fitting.harness", __name__)
+]
 
 
 class Ended(NamedTuple):
@@ -29,7 +33,9 @@ class Ended(NamedTuple):
 
 def _work(folder: Path, function, args) -> None:
     os.chdir(folder)
-    os.environ.update(IPYTHONDIR=str(folder), CUDA_VISIBLE_DEVICES="")
+    os.environ["IPYTHONDIR"] = str(folder)
+    if not card.inherited():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.dup2(os.open("stderr", os.O_WRONLY | os.O_CREAT), 2)
     gc.freeze()
     torch.set_num_threads(1)

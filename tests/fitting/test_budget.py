@@ -26,7 +26,8 @@ def fractions(monkeypatch):
         limits[index(device)] = fraction
 
     stand_ins = {
-        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "synchronize": lambda: None,
         "current_device": lambda: 0,
         "mem_get_info": lambda device: (6 * GIB, TOTAL),
         "memory_reserved": lambda device: RESERVED,
@@ -65,6 +66,12 @@ def test_each_card_that_a_model_is_on_gets_the_limit(fractions):
 def test_a_driver_that_spills_tells_what_its_card_has_free(windows):
     assert free_before_spilling(0) == 6692 * MIB
     assert free_before_spilling(1) is None
+
+
+def test_a_driver_from_before_the_second_query_for_its_model_is_known_to_spill(local_nvml):
+    local_nvml.load("rtx-2080-super-windows").driver = "537.13"
+    local_nvml.write()
+    assert free_before_spilling(0) == 6692 * MIB
 
 
 def guarded(amount=None):

@@ -47,6 +47,32 @@ def test_the_figures_of_a_message_are_read():
     assert [size / 2**30 for size in read] == pytest.approx([7.45, 3.24, 14.56, 8.40 + 2.80])
 
 
+def test_under_a_limit_only_what_it_leaves_is_free():
+    native = (
+        "CUDA out of memory. Tried to allocate 128.00 MiB. GPU 0 has a total capacity of 1024.00 "
+        "MiB of which 930.00 MiB is free. 100.00 MiB allowed; Of the allocated memory 90.00 MiB "
+        "is allocated by PyTorch, and 4.00 MiB is reserved by PyTorch but unallocated."
+    )
+    asynchronous = (
+        "Allocation on device 0 would exceed allowed memory. (out of memory)\n"
+        "Currently allocated     : 94.00 MiB\nRequested               : 128.00 MiB\n"
+        "Device limit            : 1024.00 MiB\nFree (according to CUDA): 930.00 MiB\n"
+        "PyTorch limit (set by user-supplied memory fraction)\n     : 100.00 MiB"
+    )
+    for text in (native, asynchronous):
+        figures = errors.Figures.of(torch.OutOfMemoryError(text))
+        assert [n >> 20 for n in (figures.free, figures.limit, figures.total)] == [6, 100, 1024]
+
+
+@pytest.mark.parametrize("library", ["CUBLAS", "CUDNN"])
+def test_a_library_that_had_no_room_for_its_handle_leads_to_a_split(library):
+    text = f"CUDA error: {library}_STATUS_NOT_INITIALIZED when calling `create(handle)`"
+    job = Job(lambda: Failing(lambda: RuntimeError(text), most=16))
+    with jupyter_gpu.fitbatch() as fit:
+        job.run()
+    assert fit.report.sizes and job.distance(Job().run()) < ROUNDING
+
+
 class Failing(Net):
     """Raises, as an allocator would, for more bytes than `most` rows have."""
 

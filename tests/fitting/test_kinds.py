@@ -10,17 +10,18 @@ import os
 import pytest
 import torch
 
+from tests.fitting import harness
 from tests.fitting.kinds import (  # noqa: F401
     branches,
     libraries,
     loops,
     losses,
     models,
+    remedies,
     thresholds,
     vocabularies,
 )
-from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, first_difference
-from tests.support.capped import CappedCpu
+from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, by_default, first_difference
 
 RUNS = [
     (name, scenario)
@@ -40,15 +41,21 @@ REFUSED = {
 }
 
 
-@pytest.fixture(scope="module")
-def cpu():
-    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
-    torch.set_default_dtype(torch.float64)
-    torch.set_num_threads(1)
-    yield CappedCpu()
+# Where the plain job itself cannot run, or is wrong.
+ON_THE_CPU_ONLY = "numpy_input_refilled", "targets_refilled_through_numpy", "sparse_embedding"
+NOT_IN_FLOAT16 = (
+    "outside_bce_sigmoid",  # autocast forbids it
+    "evaluated_before_an_update_through_data",  # autocast's cache keeps the old weights
+)
+
+
+@pytest.fixture
+def precision(each_precision):
+    if harness.DEVICE == "cuda" and each_precision.dtype == torch.float64:
+        pytest.skip("float64 is left to the CPU, for time")
+    with by_default(harness.DEVICE, each_precision.dtype):
+        yield each_precision
     gc.unfreeze()
-    torch.set_default_dtype(dtype)
-    torch.set_num_threads(threads)
 
 
 def collect():
@@ -57,25 +64,30 @@ def collect():
 
 
 @functools.lru_cache(maxsize=1)
-def plain_run(cpu, name):
-    job = Job(cpu)
+def plain_run(precision, name):
+    job = Job(harness.allocator(), precision.autocast)
     job.run(KINDS[name].run)
     return job
 
 
 @pytest.mark.parametrize(("name", "scenario"), RUNS)
-def test_kind(cpu, capsys, name, scenario):
+def test_kind(precision, capsys, name, scenario):
     kind = KINDS[name]
+    if name in ON_THE_CPU_ONLY and harness.DEVICE != "cpu":
+        pytest.skip("the simulated card has no sparse tensors, and shares no memory with NumPy")
+    if name in NOT_IN_FLOAT16 and precision.autocast:
+        pytest.skip("not a job for float16")
     collect()
-    plain = plain_run(cpu, name)
+    plain = plain_run(precision, name)
     collect()
-    job, failure = Job(cpu, scenario, plain.need), None
+    job, failure = Job(harness.allocator(), precision.autocast, scenario, plain.need), None
     try:
         job.run(kind.run)
     except Exception as error:
         failure = error
     _, refused, reason = capsys.readouterr().err.partition("%%fitbatch cannot")
-    if difference := first_difference(job.seen, plain.seen, kind.tolerance):
+    tolerance = max(kind.tolerance, precision.rounding)
+    if difference := first_difference(job.seen, plain.seen, tolerance):
         pytest.fail(f"WRONG: {difference}", pytrace=False)
     if failure is None:
         assert len(job.seen) == len(plain.seen), "WRONG: values were lost or repeated"
@@ -83,3 +95,5 @@ def test_kind(cpu, capsys, name, scenario):
         raise failure
     elif not (kind.may_refuse or scenario in REFUSED.get(name, ())):
         raise AssertionError(f"REFUSED{reason}") from failure
+    if scenario == kind.scenario:
+        assert remedies.used(job.fit.report) == remedies.expected(name, harness.DEVICE)

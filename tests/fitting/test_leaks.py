@@ -12,6 +12,8 @@ from tests.fitting import harness
 from tests.fitting.harness import Job, Net
 from tests.fitting.processes import in_a_process
 
+pytestmark = pytest.mark.card_too
+
 # Python keeps up to 4,096 attribute names that C code has looked up.
 clear_caches = getattr(sys, "_clear_internal_caches", sys._clear_type_cache)
 WAYS = {

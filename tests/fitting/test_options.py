@@ -22,6 +22,7 @@ def fitted(capped, share, *args, **options):
     return plain, job, fit.report
 
 
+@pytest.mark.card_too
 def test_while_memory_suffices_nothing_differs_and_nothing_is_said(capped, capsys):
     plain, before = Job(harness.with_dropout), harness.torch_state()
     need = harness.peak_of(capped, plain.run)
@@ -35,6 +36,7 @@ def test_while_memory_suffices_nothing_differs_and_nothing_is_said(capped, capsy
     assert not harness.changes(before, harness.torch_state())
 
 
+@pytest.mark.card_too
 def test_the_report_tells_each_oom_and_where_it_struck(capped):
     job = Job()
     with jupyter_gpu.fitbatch() as fit:
@@ -50,6 +52,7 @@ def test_the_report_tells_each_oom_and_where_it_struck(capped):
     assert "OOM at step 2, in the backward of Net" in str(fit.report)
 
 
+@pytest.mark.card_too
 def test_a_split_is_announced_once_with_the_size_that_is_used(capped, capsys):
     plain, job, report = fitted(capped, 0.35)
     size = report.sizes[-1]
@@ -67,6 +70,7 @@ def test_a_split_is_announced_once_with_the_size_that_is_used(capped, capsys):
         (harness.with_dropout, "random draws", "distribution"),
     ],
 )
+@pytest.mark.card_too
 def test_a_difference_gets_one_notice(capped, capsys, build, topic, words):
     *_, report = fitted(capped, 0.35, build)
     lines = notices(capsys.readouterr().err)
@@ -119,6 +123,7 @@ def test_a_generous_max_memory_changes_nothing():
     assert job.distance(Job().run()) == 0 and not fit.report.sizes
 
 
+@pytest.mark.card_too
 def test_exact_keeps_batchnorm_on_the_whole_batch(capped, capsys):
     plain, job, report = fitted(capped, 0.55, harness.with_batchnorm, exact=True)
     assert job.distance(plain) < ROUNDING
@@ -147,6 +152,7 @@ def test_fewer_blocks_are_recomputed_where_there_is_room(capped, monkeypatch):
     assert 64 < counts[0] < counts[1] < 128
 
 
+@pytest.mark.card_too
 def test_exact_refuses_where_only_a_split_would_fit(capped):
     job = Job(harness.with_batchnorm)
     state = harness.flat([*job.model.parameters(), *job.model.buffers()])
@@ -226,6 +232,20 @@ def test_this_torch_passes_the_self_test():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert internals.self_test.__wrapped__() is None
+        assert internals.self_test_of_backward.__wrapped__() is None
+
+
+def test_a_torch_whose_backward_fails_the_self_test_is_never_split(capped, monkeypatch):
+    monkeypatch.setattr(internals, "backward_keeps_graph", lambda: True)
+    monkeypatch.setattr(
+        internals, "self_test_of_backward", internals.self_test_of_backward.__wrapped__
+    )
+    job = Job()
+    with pytest.raises(torch.OutOfMemoryError), jupyter_gpu.fitbatch() as fit:
+        job.step()
+        capped.fail_after(3)
+        job.step()
+    assert "is not supported (the check of kept_graph" in fit.report.refusal
 
 
 def test_blocks_can_be_nested():

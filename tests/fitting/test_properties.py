@@ -76,9 +76,11 @@ _CLASS_WEIGHTS = torch.linspace(0.2, 2, CLASSES, dtype=torch.float64)
 LOSSES = {
     "mean": F.cross_entropy,
     "sum": lambda out, y: F.cross_entropy(out, y, reduction="sum") / 10,
-    "weighted": lambda out, y: F.cross_entropy(out, y, _CLASS_WEIGHTS, label_smoothing=0.1),
+    "weighted": lambda out, y: F.cross_entropy(
+        out, y, _CLASS_WEIGHTS.to(y.device, Job.precision.dtype), label_smoothing=0.1
+    ),
     "masked": lambda out, y: F.cross_entropy(out, y.masked_fill(y != y[0], -100)),
-    "mse": lambda out, y: F.mse_loss(out, F.one_hot(y, CLASSES).double()),
+    "mse": lambda out, y: F.mse_loss(out, F.one_hot(y, CLASSES).to(out.dtype)),
     "ratio": lambda out, y: (out.sigmoid() * F.one_hot(y, CLASSES)).sum() / out.sigmoid().sum(),
     "contrastive": harness.contrastive,
 }
@@ -134,8 +136,8 @@ def plain_history(recipe):
 
 def assert_plain_so_far(job, plain):
     for got, expected in zip(job.gradients, plain.gradients, strict=False):
-        assert apart(got, expected) < ROUNDING
-    assert apart(job.losses, plain.losses[: len(job.losses)]) < ROUNDING
+        assert apart(got, expected) < job.precision.rounding
+    assert apart(job.losses, plain.losses[: len(job.losses)]) < job.precision.rounding
 
 
 def allocations(capped, recipe):
@@ -160,16 +162,16 @@ def fail_one_allocation(capped, recipe, number, plain, history):
         assert (fit.report.refusal or "").startswith(CANNOT), f"allocation {number}"
         assert_plain_so_far(job, plain)
         if fit.report.ooms[-1].where != "optimizer":
-            assert apart(job.weights(), history[len(job.gradients)]) < ROUNDING
+            assert apart(job.weights(), history[len(job.gradients)]) < job.precision.rounding
     else:
-        assert job.distance(plain) < ROUNDING, f"allocation {number}"
+        assert job.distance(plain) < job.precision.rounding, f"allocation {number}"
         assert fit.report.exact
         assert fit.report.steps == STEPS
     assert not harness.changes(before, harness.torch_state())
     return fit.report.refusal
 
 
-def test_any_failed_allocation_gives_the_plain_gradient_or_a_refusal(capped):
+def test_any_failed_allocation_gives_the_plain_gradient_or_a_refusal(capped, precision):
     refusals = []
 
     @seeded
@@ -183,7 +185,7 @@ def test_any_failed_allocation_gives_the_plain_gradient_or_a_refusal(capped):
 
 
 @pytest.mark.parametrize("keeps_gradients", [False, True])
-def test_each_allocation_of_a_plain_step_may_fail(capped, keeps_gradients):
+def test_each_allocation_of_a_plain_step_may_fail(capped, precision, keeps_gradients):
     recipe = Recipe(keeps_gradients=keeps_gradients)
     expected, count = plain_history(recipe), allocations(capped, recipe)
     second_step = range(count // STEPS, 2 * count // STEPS)
@@ -193,7 +195,7 @@ def test_each_allocation_of_a_plain_step_may_fail(capped, keeps_gradients):
     assert not refused, "\n".join(refused)
 
 
-def test_any_cap_gives_the_plain_gradient_or_a_refusal(capped):
+def test_any_cap_gives_the_plain_gradient_or_a_refusal(capped, precision):
     refusals = []
 
     @settings(seeded, max_examples=20)
@@ -201,15 +203,17 @@ def test_any_cap_gives_the_plain_gradient_or_a_refusal(capped):
     def check(model, loss, rows, place):
         plain, job = (Job(MODELS[model], LOSSES[loss], rows=rows) for _ in range(2))
         need, weights = harness.peak_of(capped, plain.run), job.weights()
+        # CUDA rounds each tensor up to 512 bytes, which is all that the smallest jobs have.
+        size = need * (0.2 + 0.8 * place) + 16 * 1024 * (harness.DEVICE == "cuda")
         try:
-            with harness.room(capped, need * (0.2 + 0.8 * place)), jupyter_gpu.fitbatch() as fit:
+            with harness.room(capped, size), jupyter_gpu.fitbatch() as fit:
                 job.run()
         except torch.OutOfMemoryError:
             assert (fit.report.refusal or "").startswith(CANNOT)
             assert_plain_so_far(job, plain)
             assert job.gradients or (job.weights() == weights).all()
         else:
-            assert job.distance(plain) < ROUNDING
+            assert job.distance(plain) < job.precision.rounding
         refusals.append(fit.report.refusal)
 
     check()
@@ -340,6 +344,7 @@ def test_an_interrupt_on_leaving_a_with_block_leaves_no_mode_switched(capped):
         assert interrupt(capped, recipe, None, (*line, 1))
 
 
+@pytest.mark.card_too
 def test_an_interrupt_during_a_rescue_leaves_the_model_and_torch_intact(capped):
     recipe, stopped = Recipe(loss="contrastive"), []
     step = allocations(capped, recipe) // STEPS

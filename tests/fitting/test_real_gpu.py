@@ -1,7 +1,6 @@
 """Real CUDA out-of-memory errors. The allocator's limit makes them, so any card will do."""
 
 import gc
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,12 +10,12 @@ from torch.nn import functional as F
 import jupyter_gpu
 from tests.fitting import harness
 from tests.fitting.harness import CANNOT, CLASSES, FEATURES, ROUNDING, Job, Net, apart
+from tests.support.cuda import MIB, leave, peak_of, room
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.card_too]
 
-MIB = 2**20
-# 32 MiB for each activation: the allocator's blocks of 2 and 20 MiB must not decide a test.
-LARGE = {"rows": 64, "length": 4096, "device": "cuda:0"}
+# 16 MiB for each activation: the allocator's blocks of 2 and 20 MiB must not decide a test.
+LARGE = {"rows": 64, "length": 2048, "device": "cuda:0"}
 
 
 @pytest.fixture(autouse=True)
@@ -37,30 +36,6 @@ def cuda():
 def two_cards():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-
-
-def leave(size, card=0):
-    torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved(card) + size
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info(card)[1], card)
-
-
-@contextmanager
-def room(size, card=0):
-    gc.collect()
-    leave(size, card)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0, card)
-
-
-def peak_of(run, card=0):
-    """Less what stays, which includes the workspaces that cuBLAS takes on first use."""
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats(card)
-    run()
-    return torch.cuda.max_memory_allocated(card) - torch.cuda.memory_allocated(card)
 
 
 @pytest.mark.parametrize("loss", [F.cross_entropy, harness.contrastive], ids=["stock", "other"])
@@ -169,7 +144,9 @@ def test_the_gradient_belongs_to_the_draws_that_the_user_saw(build):
 
 
 @pytest.mark.filterwarnings("error:RNN module weights are not part")
-def test_a_cudnn_rnn_keeps_its_flat_weights():
+def test_a_cudnn_rnn_keeps_its_flat_weights(request):
+    if request.config.getoption("--card"):
+        pytest.skip("the simulated card does not flatten an RNN's weights")
     options = {"rows": 256, "length": 256, "device": "cuda:0"}
     plain, job = (Job(lambda: Recurrent(0.0), **options) for _ in range(2))
     with room(0.4 * peak_of(plain.run)), jupyter_gpu.fitbatch() as fit:

@@ -12,6 +12,8 @@ from tests.fitting import harness
 from tests.fitting.harness import CANNOT, ROUNDING, Job, Net
 from tests.fitting.processes import ROOT, in_a_process
 
+pytestmark = pytest.mark.card_too
+
 FIGURE = r"\d[\d.]* (B|[KMG]iB)"
 SLACK = 64 * 1024
 
@@ -73,7 +75,7 @@ def test_an_oom_in_moving_data(capped):
 
     def run():
         job.step()
-        data.to("cpu", torch.float64)
+        data.to(harness.DEVICE, torch.float64)
 
     text, left = refused(capped, 6 * 2**20, run)
     assert "moving data" in text and "8.0 MiB" in text
@@ -125,7 +127,7 @@ def test_another_process_holds_the_memory(capped):
 
 def test_no_model_was_called(capped):
     def run():
-        points = torch.randn(1024, 64)
+        points = torch.randn(1024, 64, device=harness.DEVICE)
         return points @ points.T
 
     text, left = refused(capped, 2**20, run)
@@ -162,7 +164,7 @@ def test_a_refusal_in_a_kernel_needs_no_restart(start_kernel):
         f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nfrom tests.fitting.harness import *\n"
         "capped, job, plain = allocator(), Job(), Job().run()\n"
         "def train():\n"
-        "    scratch = torch.ones(2**18)\n"
+        "    scratch = job.x.new_ones(2**17)\n"
         "    out = job.model(job.x)\n"
         "    out.repeat(1000, 100).exp().sum().backward()\n"
         "base = capped.live()\ncapped.cap(base + 5 * 2**20)"

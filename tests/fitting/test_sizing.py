@@ -12,6 +12,8 @@ from tests.fitting import harness
 from tests.fitting.harness import CLASSES, ROUNDING, Job, Net, apart
 from tests.fitting.processes import notebook
 
+pytestmark = pytest.mark.card_too
+
 
 class Counted(Net):
     """Notes the rows of each forward, in a place that the engine does not put back."""
@@ -112,15 +114,17 @@ def test_a_second_run_of_the_cell_starts_from_what_the_first_learnt():
 
 
 def one_hot(y):
-    return F.one_hot(y, CLASSES).double()
+    return F.one_hot(y, CLASSES).to(Job.precision.dtype)
 
 
 _WEIGHTS = torch.linspace(0.2, 2, CLASSES, dtype=torch.float64)
 _EARLY_ROWS = torch.arange(32) < 8  # a whole micro-batch
 STOCK_LOSSES = {
     "cross_entropy": F.cross_entropy,
-    "module": nn.CrossEntropyLoss(_WEIGHTS, label_smoothing=0.1),
-    "masked": lambda out, y: F.cross_entropy(out, y.masked_fill(_EARLY_ROWS, -100)),
+    "module": lambda out, y: nn.CrossEntropyLoss(
+        _WEIGHTS.to(y.device, Job.precision.dtype), label_smoothing=0.1
+    )(out, y),
+    "masked": lambda out, y: F.cross_entropy(out, y.masked_fill(_EARLY_ROWS.to(y.device), -100)),
     "sum": lambda out, y: F.cross_entropy(out, y, reduction="sum") / 32,
     "nll": F.nll_loss,
     "mse": lambda out, y: F.mse_loss(out, one_hot(y)),
@@ -137,11 +141,26 @@ def quietest_step(job):
 
 
 @pytest.mark.parametrize("loss", STOCK_LOSSES)
-def test_a_stock_loss_takes_one_forward_for_each_micro_batch(loss):
+def test_a_stock_loss_takes_one_forward_for_each_micro_batch(precision, loss):
     job = Job(Counted, STOCK_LOSSES[loss], length=8)
     with jupyter_gpu.fitbatch(micro_batch=8):
         assert quietest_step(job) == [8] * 4
-    assert job.distance(Job(Counted, STOCK_LOSSES[loss], length=8).run(6)) < ROUNDING
+    assert job.distance(Job(Counted, STOCK_LOSSES[loss], length=8).run(6)) < precision.rounding
+
+
+@pytest.mark.parametrize("divided", ["by_the_loss", "by_hand"])
+def test_a_batch_without_labels_has_a_zero_gradient(precision, divided):
+    def loss(out, y):
+        if divided == "by_the_loss":
+            return F.cross_entropy(out, y)
+        return F.cross_entropy(out, y, reduction="sum") / (y >= 0).sum()  # as Trainer does
+
+    job = Job(Counted, loss, length=8)
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        assert quietest_step(job) == [8] * 4
+        job.y.fill_(-100)
+        job.step()
+    assert math.isnan(job.losses[-1]) and not job.gradients[-1].any()
 
 
 def test_a_loss_inside_the_model_takes_one_forward_for_each_micro_batch():
@@ -159,12 +178,12 @@ def test_a_loss_inside_the_model_takes_one_forward_for_each_micro_batch():
     assert job.distance(OwnLossJob(OwnLoss, length=8).run(6)) < ROUNDING
 
 
-def test_any_other_loss_repeats_all_cuts_but_the_last():
+def test_any_other_loss_repeats_all_cuts_but_the_last(precision):
     job = Job(Counted, harness.contrastive)
     with jupyter_gpu.fitbatch(micro_batch=8):
         forwards = quietest_step(job)
     assert set(forwards) == {8} and len(forwards) <= 7
-    assert job.distance(Job(Counted, harness.contrastive).run(6)) < ROUNDING
+    assert job.distance(Job(Counted, harness.contrastive).run(6)) < precision.rounding
 
 
 @pytest.mark.parametrize("strikes", ["loss", "backward"])
@@ -176,7 +195,7 @@ def test_the_last_cut_is_given_up_when_its_room_is_needed(capped, strikes):
         def crowd():
             capped.fail_after(0)
             if strikes == "loss":
-                torch.ones(9).add(1)
+                job.x.new_ones(9).add(1)
 
         job.step(before_backward=crowd)
         assert [oom.where for oom in fit.report.ooms] == [strikes]
@@ -210,11 +229,11 @@ def test_a_shortcut_for_rare_rows_stays_split_and_is_seldom_checked():
 
 def test_one_pass_does_not_underflow_under_fp16():
     def train(job, scaled=True):
-        scaler = torch.amp.GradScaler("cpu", 2.0**24, growth_interval=3, enabled=scaled)
+        scaler = torch.amp.GradScaler(harness.DEVICE, 2.0**24, growth_interval=3, enabled=scaled)
         for _ in range(7):
             job.model.seen().clear()
             job.optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(harness.DEVICE, torch.float16):
                 loss = job.forward(job.x, job.y) * 1e-5
             scaler.scale(loss).backward()
             scaler.unscale_(job.optimizer)

@@ -11,6 +11,8 @@ from tests.fitting import harness
 from tests.fitting.harness import CANNOT, ROUNDING, Job, apart
 from tests.fitting.processes import notebook
 
+pytestmark = pytest.mark.card_too
+
 
 class Training:
     """Has taken a step already, so that each kind of state is there to be put back."""
@@ -79,7 +81,7 @@ def test_it_gives_up_after_a_size_of_one(capped):
         for attempt in jupyter_gpu.fitbatch(batch_size=6):
             with attempt:
                 tried.append(attempt.micro_batch_size)
-                torch.ones(2**20)
+                torch.ones(2**20, device=harness.DEVICE)
     assert tried == [6, 3, 2, 1]
     assert attempt.report.refusal.startswith(CANNOT)
     assert "micro_batch_size of 1" in attempt.report.refusal
@@ -91,7 +93,7 @@ def test_a_bare_with_block_says_to_write_the_loop(capped):
         harness.room(capped, 100_000),
         jupyter_gpu.fitbatch(batch_size=6) as fit,
     ):
-        torch.ones(2**20)
+        torch.ones(2**20, device=harness.DEVICE)
     assert "for attempt in" in fit.report.refusal
 
 
@@ -125,7 +127,7 @@ def test_the_magic_runs_the_cell_again():
 def test_a_model_that_the_cell_builds_is_freed_between_tries():
     cell = """%%fitbatch --batch-size 32
 job = Job()
-ballast = torch.ones(2**17, dtype=torch.float64)
+ballast = torch.ones(2**17, dtype=torch.float64, device=DEVICE)
 job.loss(job.model(job.x[:micro_batch_size]), job.y[:micro_batch_size]).backward()
 micro_batch_size
 """

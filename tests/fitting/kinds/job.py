@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import jupyter_gpu
+from tests.fitting.harness import LOSS_SCALE
 
 B, T, D, C, WIDE = 24, 5, 6, 7, 96  # rows, time steps, features, classes, hidden units
 SCENARIOS = {"micro": None, "tight": 0.35, "edge": 0.92, "late": 0.55}
@@ -37,6 +39,23 @@ def kind(function=None, *, name=None, may_refuse=False, tolerance=1e-8, scenario
         return function
 
     return register(function) if function else register
+
+
+@contextmanager
+def by_default(device, dtype):
+    """Where tensors are made, without the function mode that `torch.set_default_device` is."""
+
+    def choose(kind):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it is deprecated
+            torch.set_default_tensor_type(kind)
+
+    before, home = torch.empty(0).type(), torch.cuda if device == "cuda" else torch
+    choose(home.DoubleTensor if dtype == torch.float64 else home.FloatTensor)
+    try:
+        yield
+    finally:
+        choose(before)
 
 
 def mlp(inputs=D, outputs=C):
@@ -70,13 +89,16 @@ def padding():
 
 
 class Job:
-    def __init__(self, cpu, scenario=None, need=0):
-        self._cpu, self._scenario, self._need = cpu, scenario, need
+    def __init__(self, device, autocast=False, scenario=None, need=0):
+        """With `autocast`, all but `learn`'s backward runs in float16, and that is scaled."""
+        self._device, self._autocast = device, autocast
+        self._scenario, self._need = scenario, need
         self._stack = ExitStack()
         self._models = ()
         self._step = self._base = 0
         self.seen: list[tuple[str, np.ndarray]] = []
         self.need = 0
+        self.fit = None
 
     def run(self, function):
         random.seed(0)
@@ -84,26 +106,28 @@ class Job:
         torch.manual_seed(0)
         with self._stack:
             function(self)
-        self.need = self._cpu.peak() - self._base
+        self.need = self._device.peak() - self._base
         for model in self._models:
             self.see(**model.state_dict())
 
     def start(self, *models):
         """The cell begins here, and lasts until the job returns."""
         self._models = models
-        self._base = self._cpu.live()
-        self._cpu.reset_peak()
+        self._base = self._device.live()
+        self._device.reset_peak()
         if self._scenario:
             options = {"micro_batch": 7} if self._scenario == "micro" else {}
-            self._stack.enter_context(jupyter_gpu.fitbatch(**options))
-            self._stack.callback(self._cpu.cap, None)
+            self.fit = self._stack.enter_context(jupyter_gpu.fitbatch(**options))
+            self._stack.callback(self._device.cap, None)
+        if self._autocast:
+            self._stack.enter_context(torch.autocast(self._device.name, torch.float16))
         self.begin_step(0)
 
     def begin_step(self, step):
         self._step = step
         share = SCENARIOS.get(self._scenario)
         if share and step == (2 if self._scenario == "late" else 0):
-            self._cpu.cap(self._base + int(share * self._need))
+            self._device.cap(self._base + int(share * self._need))
 
     def steps(self, *models, count=4):
         self.start(*models)
@@ -117,7 +141,7 @@ class Job:
             if isinstance(value, torch.Tensor):
                 value = value.detach()
                 value = value.to_dense() if value.is_sparse else value
-                value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+                value = (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
             self.seen.append((f"step {self._step}: {name}", np.array(value, dtype=np.float64)))
 
     def see_gradients(self, *models):
@@ -134,9 +158,17 @@ class Job:
                     if weight.grad is not None:
                         weight.add_(weight.grad, alpha=-0.01)
             model.zero_grad()
+        torch.clear_autocast_cache()  # as leaving a step's `with autocast` does
 
     def learn(self, loss):
-        loss.backward()
+        if self._autocast:
+            with torch.autocast(self._device.name, enabled=False):
+                (loss * LOSS_SCALE).backward()
+            for weight in nn.ModuleList(self._models).parameters():
+                if weight.grad is not None:
+                    weight.grad /= LOSS_SCALE
+        else:
+            loss.backward()
         self.see(loss=loss)
         self.update()
 

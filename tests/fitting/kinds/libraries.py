@@ -5,7 +5,7 @@ import tempfile
 import torch
 from torch import nn
 
-from tests.fitting.kinds.job import B, C, Net, batch, kind, mlp
+from tests.fitting.kinds.job import B, C, Net, batch, by_default, kind, mlp
 from tests.fitting.kinds.losses import ce
 
 LENGTH, WORDS = 12, 20
@@ -29,7 +29,7 @@ def build(name, **settings):
     import transformers
 
     model_class = getattr(transformers, name)
-    return model_class(model_class.config_class(**settings)).double().train()
+    return model_class(model_class.config_class(**settings)).to(torch.get_default_dtype()).train()
 
 
 def text():
@@ -176,10 +176,11 @@ def trainer(name, **arguments):
 
         model, data = build("LlamaForCausalLM", **DECODER), labelled_text()
         rows = [{key: value[row] for key, value in data.items()} for row in range(B)]
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, by_default("cpu", model.dtype):
             settings = transformers.TrainingArguments(
                 folder, per_device_train_batch_size=B, per_device_eval_batch_size=B, max_steps=3,
-                optim="sgd", logging_steps=1, eval_strategy="steps", eval_steps=2, use_cpu=True,
+                optim="sgd", logging_steps=1, eval_strategy="steps", eval_steps=2,
+                use_cpu=model.device.type == "cpu", dataloader_pin_memory=False,
                 save_strategy="no", report_to=[], disable_tqdm=True, **arguments,
             )  # fmt: skip
             loop = transformers.Trainer(
@@ -227,10 +228,11 @@ def mixed_precision(name, dtype, scale, inside=False):
     def run(job):
         model = (Net(lambda self, x, y: ce(self.body(x), y)) if inside else mlp()).float()
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=2)
+        device = next(model.parameters()).device.type
+        scaler = torch.amp.GradScaler(device, init_scale=scale, growth_interval=2)
         for _ in job.steps(model, count=6):
             x, y = batch()
-            with torch.autocast("cpu", dtype):
+            with torch.autocast(device, dtype):
                 loss = model(x.float(), y) if inside else ce(model(x.float()), y)
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)

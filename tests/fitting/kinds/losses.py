@@ -16,7 +16,7 @@ def ce(out, y, **options):
 
 
 def hot(y):
-    return F.one_hot(y, C).double()
+    return F.one_hot(y, C).to(torch.get_default_dtype())
 
 
 def ignoring(y, mask):
@@ -116,7 +116,7 @@ LOSSES = {
     "boolean_index_flat": lambda o, y, m: F.mse_loss(o[m].view(-1), hot(y)[m].view(-1)),
     "none_times_mask": masked_mean,
     "bce_weighted": lambda o, y, m: F.binary_cross_entropy_with_logits(
-        o, hot(y), weight=m[..., None].double(), pos_weight=weights()
+        o, hot(y), weight=m[..., None].to(torch.get_default_dtype()), pos_weight=weights()
     ),
     "bce_sigmoid": lambda o, y, m: nn.BCELoss()(o.sigmoid(), hot(y)),
     "rmse": lambda o, y, m: F.mse_loss(o, hot(y)).sqrt(),
@@ -173,6 +173,10 @@ INSIDE_BY_DEFAULT = """smoothed_weighted soft_targets time_major boolean_index n
     huber_sum_by_len two_terms first_rows dice summed_in_place if_any_token nan_guard by_token_count
     by_rare_positives halved_when_large balanced_classes""".split()  # noqa: SIM905
 
+# These can be split along time, which is shorter than the micro-batch that the default asks for.
+INSIDE_SCENARIOS = dict.fromkeys(INSIDE_BY_DEFAULT, "micro")
+INSIDE_SCENARIOS |= dict.fromkeys(("huber_sum_by_len", "first_rows", "if_any_token"), "tight")
+
 
 def register(name, loss):
     @kind(name=f"outside_{name}", may_refuse=loss in OUT_OF_SIGHT)
@@ -182,7 +186,7 @@ def register(name, loss):
             x, y = batch()
             job.learn(loss(model(x), y, padding()))
 
-    @kind(name=f"inside_{name}", scenario="micro" if name in INSIDE_BY_DEFAULT else None)
+    @kind(name=f"inside_{name}", scenario=INSIDE_SCENARIOS.get(name))
     def inside(job):
         model = Net(lambda self, x, y, mask: {"loss": loss(self.body(x), y, mask)})
         for _ in job.steps(model):

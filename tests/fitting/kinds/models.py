@@ -61,15 +61,15 @@ def clipped_at_rare_peak(self, x):
 
 @forward
 def normalised_through_numpy(self, x):
-    return self.body(x - float(x.numpy().mean()))
+    return self.body(x - float(x.cpu().numpy().mean()))
 
 
-@forward
+@forward(scenario="tight")
 def embedding_of_row_number(self, x):
     return self.body(x + torch.arange(len(x))[:, None, None] / 10)
 
 
-@forward
+@forward(scenario="tight")
 def every_other_row(self, x):
     return self.body(x) * (1 + torch.arange(len(x)) % 2)[:, None, None]
 
@@ -85,7 +85,7 @@ def groups_of_four(self, x):
     return self.body((groups - groups.mean(1, keepdim=True)).view_as(x))
 
 
-@forward(gate=lambda: nn.Parameter(torch.zeros(())))
+@forward(gate=lambda: nn.Parameter(torch.zeros(())), scenario="tight")
 def gated_shift_of_rows(self, x):
     return self.body(x + self.gate * torch.cat([x[1:], x[:1]]))
 
@@ -117,7 +117,7 @@ def counts_rows_in_buffer(self, x):
 @forward(mean=buffer(C))
 def moving_average(self, x):
     out = self.body(x)
-    self.mean.lerp_(out.detach().mean((0, 1)), 0.1)
+    self.mean.lerp_(out.detach().mean((0, 1)).to(x.dtype), 0.1)
     return out
 
 
@@ -187,7 +187,7 @@ def keeps_attention_map(self, x):
 @forward(last=lambda: None, after=lambda model: model.last)
 def keeps_numpy_copy(self, x):
     out = self.body(x)
-    self.last = out.detach().numpy().copy()
+    self.last = out.detach().cpu().numpy().copy()
     return out
 
 
@@ -281,14 +281,14 @@ def weight_norm_and_unused(self, x):
     return self.head(self.body(x))
 
 
-@forward(attend=lambda: nn.MultiheadAttention(D, 2))
+@forward(attend=lambda: nn.MultiheadAttention(D, 2), scenario="tight")
 def attention_across_rows_by_mistake(self, x):
     return self.body(self.attend(x, x, x, need_weights=False)[0])
 
 
 @forward(observer=lambda: torch.ao.quantization.FakeQuantize())
 def fake_quantised(self, x):
-    return self.body(self.observer(x.float()).double())
+    return self.body(self.observer(x.float()).to(x.dtype))
 
 
 @kind
@@ -331,7 +331,7 @@ def packed_inside_with_list_of_lengths(job):
 def square_attention_mask(job):
     layer = nn.TransformerEncoderLayer(D, 2, WIDE, dropout=0, batch_first=True)
     for _ in job.steps(layer):
-        mask = nn.Transformer.generate_square_subsequent_mask(B, dtype=torch.float64)
+        mask = nn.Transformer.generate_square_subsequent_mask(B, dtype=torch.get_default_dtype())
         job.learn(layer(torch.randn(B, B, D), mask)[..., 0].square().mean())
 
 
@@ -412,7 +412,9 @@ def hook_on_the_root(job):
 @kind(may_refuse=True)
 def hook_keeps_numpy_features(job):
     model, kept = mlp(), {}
-    model[-1].register_forward_hook(lambda m, a, out: kept.update(x=out.detach().numpy().copy()))
+    model[-1].register_forward_hook(
+        lambda m, a, out: kept.update(x=out.detach().cpu().numpy().copy())
+    )
     train(job, model, lambda: kept["x"])
 
 
@@ -485,7 +487,7 @@ def state_carried_on_the_model(self, x):
     return out
 
 
-@forward(offsets=lambda: nn.Parameter(torch.zeros(B, 1, D)))
+@forward(offsets=lambda: nn.Parameter(torch.zeros(B, 1, D)), scenario="tight")
 def zero_parameter_for_each_row(self, x):
     return self.body(x + self.offsets[: len(x)])
 
@@ -510,7 +512,7 @@ def iterates_until_all_rows_settle(self, x):
     return self.body(x)
 
 
-@kind
+@kind(scenario="tight")
 def rows_as_a_list(job):
     def run(self, images, targets):
         y = torch.stack([target["labels"] for target in targets])
@@ -574,7 +576,7 @@ def packed_sequence_as_input(job):
 
     model = Net(run, rnn=nn.LSTM(D, D))
     for _ in job.steps(model):
-        lengths = torch.randint(3, T + 1, (B,))
+        lengths = torch.randint(3, T + 1, (B,)).cpu()
         packed = nn.utils.rnn.pack_padded_sequence(batch()[0], lengths, True, False)
         job.learn(model(packed).square().mean())
 
@@ -587,7 +589,7 @@ def bags_with_offsets(job):
         job.learn(ce(model(words, torch.arange(B * T) * 2), batch()[1]))
 
 
-@kind
+@kind(scenario="tight")
 def edges_that_are_rare(job):
     def run(self, x, edges):
         return self.body(x.index_add(0, edges[1], x[edges[0]]))

@@ -108,4 +108,4 @@ for name, condition in {
         return self.body(centred(x, condition(x)))
 
     function.__name__ = f"threshold_through_{name}"
-    forward(function)
+    tight(function)

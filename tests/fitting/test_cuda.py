@@ -1,0 +1,287 @@
+"""What differs on CUDA: 16-bit ranges, TF32, the device thread, the allocator, cuDNN and graphs."""
+
+import gc
+import os
+import tracemalloc
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import jupyter_gpu
+from jupyter_gpu.fitting import memory
+from tests.fitting import harness
+from tests.fitting.harness import CLASSES, FEATURES, ROUNDING, Job, Net, apart, flat
+from tests.fitting.processes import in_a_process
+from tests.support import cuda
+from tests.support.cuda import MIB
+
+pytestmark = pytest.mark.card
+
+
+def methods(fit):
+    return {size.method for size in fit.report.sizes}
+
+
+def scaled_gradients(model, loss, steps=3):
+    """Under float16 autocast and a loss scale, as with GradScaler."""
+    found = []
+    for _ in range(steps):
+        with torch.autocast("cuda", torch.float16):
+            value = loss()
+        (value * 1024).backward()
+        found.append(flat(weight.grad for weight in model.parameters()))
+        model.zero_grad()
+    return found
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.low = nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
+        self.up = nn.Conv2d(8, 1, 3, padding=1)
+
+    def forward(self, x):
+        skip = self.down(x).relu()
+        low = F.interpolate(self.low(F.max_pool2d(skip, 2)).relu(), scale_factor=2)
+        return self.up(torch.cat([skip, low], 1))
+
+
+def segmentation(loss):
+    model, x = UNet().cuda(), torch.randn(8, 1, 192, 192).cuda()
+    nn.init.constant_(model.up.bias, 0.6)
+    return model, lambda: loss(model(x), (x > 0).float())
+
+
+def long_text():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        vocab_size=64,
+        n_embd=16,
+        n_layer=1,
+        n_head=1,
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+    )
+    model, x = GPT2LMHeadModel(config).cuda(), torch.randint(4, (6, 1024)).cuda()
+    return model, lambda: model(input_ids=x, labels=x).loss
+
+
+def dice(logits, mask):
+    return 1 - (logits.sigmoid() * mask).sum() / (logits.sigmoid() + mask).sum()
+
+
+DENSE_OUTPUTS = {
+    "unet": lambda: segmentation(F.binary_cross_entropy_with_logits),
+    "unet_dice": lambda: segmentation(dice),
+    "gpt2": long_text,
+}
+
+
+@pytest.mark.parametrize("name", DENSE_OUTPUTS)
+def test_sums_beyond_the_range_of_float16_do_not_stop_a_split(name):
+    torch.manual_seed(0)
+    job = DENSE_OUTPUTS[name]()
+    (plain,) = scaled_gradients(*job, steps=1)
+    with jupyter_gpu.fitbatch(micro_batch=2) as fit:
+        fitted = scaled_gradients(*job)
+    assert methods(fit) == {"split"}
+    assert max(apart(each, plain) for each in fitted) < 0.01
+
+
+class WeakMixing(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.head = first, nn.Linear(16, CLASSES)
+
+    def forward(self, x):
+        h = self.first(x.mT if isinstance(self.first, nn.Conv1d) else x)
+        h = h + 0.001 * h[torch.arange(len(h), device=h.device) - 1]
+        return self.head(h.mean(2 if isinstance(self.first, nn.Conv1d) else 1))
+
+
+def weak_mixing(generation, convolution):
+    os.environ["CARD_SM"] = str(generation)
+    first = (lambda: nn.Conv1d(FEATURES, 16, 1)) if convolution else lambda: nn.Linear(FEATURES, 16)
+    plain, job = (Job(lambda: WeakMixing(first()), dtype=torch.float32) for _ in range(2))
+    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+        job.run()
+    return job.distance(plain.run()), methods(fit)
+
+
+@pytest.mark.parametrize(("generation", "convolution"), [(75, True), (75, False), (86, False)])
+def test_float32_is_judged_as_tf32_only_where_it_is_that(generation, convolution):
+    distance, used = in_a_process(weak_mixing, generation, convolution)
+    assert "parts" in used and distance < 1e-5
+
+
+class Vocabulary(nn.Module):
+    """A row's logits take 8 MiB."""
+
+    def __init__(self, arrange):
+        super().__init__()
+        self.head, self.arrange = nn.Linear(FEATURES, 2**15), arrange
+
+    def forward(self, x):
+        return self.arrange(self.head(x))
+
+
+def large_outputs(arrangement):
+    arrange = {
+        "batch_first": lambda out: out,
+        "time_major": lambda out: out.transpose(0, 1),
+        "mixing": lambda out: (out + out[torch.arange(len(out), device=out.device) - 1]).cumsum(1),
+    }[arrangement]
+    plain, job = (
+        Job(
+            lambda: Vocabulary(arrange),
+            lambda out, y: out.tanh().mean(),
+            rows=6,
+            dtype=torch.float32,
+        )
+        for _ in range(2)
+    )
+    with jupyter_gpu.fitbatch(micro_batch=2) as fit:
+        tracemalloc.start()  # the engine's copies on the host are in NumPy's memory
+        job.run(1)
+    return tracemalloc.get_traced_memory()[1], job.distance(plain.run(1)), methods(fit)
+
+
+@pytest.mark.parametrize("arrangement", ["batch_first", "time_major", "mixing"])
+def test_the_probe_keeps_less_than_one_rows_logits_on_the_host(arrangement):
+    copies, distance, used = in_a_process(large_outputs, arrangement)
+    assert copies < 8 * MIB
+    assert distance < 1e-4 and used == {"parts" if arrangement == "mixing" else "split"}
+
+
+def test_a_gradient_penalty_with_an_oom_in_its_last_backward(capped):
+    class Penalised(Job):
+        def forward(self, x, y):
+            out = self.model(x := x.clone().requires_grad_())
+            (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+            return F.cross_entropy(out, y) + 1e4 * slope.square().sum()
+
+    job = Penalised()
+    with jupyter_gpu.fitbatch() as fit:
+        job.step()
+        job.step(before_backward=lambda: capped.fail_after(20))
+        job.step()
+    assert (fit.report.ooms[0].step, fit.report.ooms[0].where) == (2, "backward")
+    assert methods(fit) == {"split"} and job.distance(Penalised().run()) < ROUNDING
+
+
+def test_a_refusal_under_a_limit_counts_what_the_limit_leaves():
+    job = Job(rows=1, length=2**20)
+    gc.collect()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 64 * MIB
+    with pytest.raises(torch.OutOfMemoryError), jupyter_gpu.fitbatch(max_memory=limit) as fit:
+        job.run()
+    assert "It asked for 128 MiB, with 32.0 MiB free under a limit of" in fit.report.refusal
+    assert "another process" not in fit.report.refusal
+
+
+def room_beside_gaps():
+    card, here = harness.allocator(), {torch.device("cuda", 0): 1.0}
+    card.resize(1024 * MIB)
+    blocks = [torch.empty(5 * MIB, dtype=torch.uint8, device="cuda") for _ in range(160)]
+    del blocks[::2]
+    small = memory.queried_room(here)
+    del blocks
+    torch.cuda.empty_cache()
+    torch.empty(800 * MIB, dtype=torch.uint8, device="cuda")
+    pin = torch.empty(5 * MIB, dtype=torch.uint8, device="cuda")
+    return small / MIB, (memory.queried_room(here) + pin.nbytes) / MIB
+
+
+def test_room_leaves_out_small_gaps_and_counts_a_large_one():
+    small, large = in_a_process(room_beside_gaps)
+    assert 200 < small <= 224
+    assert 900 < large <= 1024
+
+
+class Spread(Net):
+    def forward(self, x):
+        x = self.blocks[:3](self.first(x))
+        return self.head(self.blocks[3:](x.to("cuda:1")).mean(1).to("cuda:0"))
+
+
+def over_two_cards(short):
+    os.environ["CARD_COUNT"] = "2"
+    plain, job = (Job(Spread, rows=64, length=2048) for _ in range(2))
+    for each in (plain, job):
+        each.model.blocks[3:].to("cuda:1")
+    torch.empty(1, device="cuda:1")
+    with cuda.room(0.7 * cuda.peak_of(plain.run, short), short), jupyter_gpu.fitbatch() as fit:
+        job.run()
+    return job.distance(plain), fit.report
+
+
+@pytest.mark.parametrize("short", [0, 1])
+def test_the_card_that_is_short_decides_the_size(short):
+    distance, report = in_a_process(over_two_cards, short)
+    assert distance < ROUNDING
+    assert len(report.ooms) == 1 and report.sizes[-1].micro_batches in (2, 3), report
+
+
+class Stacked(nn.Module):
+    """The output is linear in `gain`, so it tells what that weight's gradient must be."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+        self.layers = nn.ModuleList(nn.GRU(FEATURES, FEATURES, 2, dropout=0.5) for _ in range(9))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)[0]
+        return x * self.gain
+
+
+@pytest.mark.gpu
+def test_a_recomputed_cudnn_rnn_draws_what_it_drew_in_the_forward():
+    model, x = Stacked().cuda(), torch.randn(1, 8, FEATURES).cuda().unsqueeze(0)
+
+    def oom(*_):
+        model.forward = real
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    real, model.forward = (lambda x: Stacked.forward(model, x[0].transpose(0, 1))), oom
+    with jupyter_gpu.fitbatch() as fit:
+        for _ in range(2):
+            model.zero_grad()
+            (loss := model(x).square().sum()).backward()
+            assert model.gain.grad.item() == pytest.approx(2 * loss.item(), rel=1e-4)
+    assert methods(fit) == {"recompute"} and fit.report.differences == ("random draws",)
+
+
+def test_nothing_is_copied_or_read_while_a_graph_is_captured(card):
+    job = Job(harness.with_batchnorm)
+
+    def captured():
+        before = card.counters()
+        with card.capturing():
+            job.forward(job.x, job.y).backward()
+        return [card.counters()[key] - before[key] for key in ("launches", "syncs")]
+
+    captured()
+    plain = captured()
+    with jupyter_gpu.fitbatch():
+        assert captured() == plain
+
+
+def test_with_memory_to_spare_watching_never_waits_for_the_card(card):
+    job = Job(harness.with_batchnorm, lambda out, y: (out[:, :1] + job.x.flatten(1).sin()).std())
+
+    def waits():
+        before = card.counters()["syncs"]
+        job.step()
+        return card.counters()["syncs"] - before
+
+    plain = waits()
+    with jupyter_gpu.fitbatch():
+        job.run(2)
+        assert waits() == plain
