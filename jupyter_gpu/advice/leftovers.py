@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+TRACEBACK = "(last traceback)"
 _LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
 _RECENT_OUTPUTS = ("_", "__", "___")
 _NUMBERED_OUTPUT = re.compile(r"_\d+")
@@ -24,7 +25,7 @@ def kept(shell: InteractiveShell) -> dict[str, object]:
     frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
     return {
         "(output cache)": [outputs, shell.user_ns.get("_oh")],
-        "(last traceback)": [dict(f.f_locals) for f in frames if f.f_locals is not f.f_globals],
+        TRACEBACK: [dict(f.f_locals) for f in frames if f.f_locals is not f.f_globals],
     }
 
 

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from jupyter_gpu.magics import cell, companion, fitbatch, gpu, memory, records, scale, use, watch
+from jupyter_gpu.magics import (
+    cell,
+    companion,
+    fitbatch,
+    gpu,
+    hint,
+    memory,
+    records,
+    scale,
+    use,
+    watch,
+)
 from jupyter_gpu.magics.extension import Extension
 
 # Each feature is a module with `install(extension)`. `gpu` is last: its manual lists the others.
@@ -15,6 +26,7 @@ _FEATURES = (
     watch,
     records,
     memory,
+    hint,
     scale,
     use,
     gpu,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from traitlets import CaselessStrEnum, Float, TraitError, validate
+from traitlets import Bool, CaselessStrEnum, Float, TraitError, validate
 from traitlets.config import Configurable
 
 from jupyter_gpu.magics.options import Parser, checked
@@ -15,7 +15,7 @@ SHORTEST_INTERVAL = 0.1
 
 
 class JupyterGPU(Configurable):
-    """Defaults for the live view."""
+    """Defaults for the live view, and the hint after an out-of-memory error."""
 
     view = CaselessStrEnum(
         VIEWS, default_value="auto", help="How to draw the live view: auto, chart, picture or text."
@@ -24,6 +24,9 @@ class JupyterGPU(Configurable):
         None,
         allow_none=True,
         help="Seconds between updates of the live view. None starts at 1 s and slows down.",
+    ).tag(config=True)
+    oom_hint = Bool(
+        True, help="Whether a cell that runs out of GPU memory gets a line on what to do next."
     ).tag(config=True)
 
     @validate("interval")

@@ -1,0 +1,71 @@
+"""One line under the traceback of a plain cell that ran out of GPU memory."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from jupyter_gpu.magics.extension import Extension
+from jupyter_gpu.magics.wrapping import inside_a_cell
+from jupyter_gpu.monitor import torch_counters
+from jupyter_gpu.units import format_bytes
+
+_log = logging.getLogger(__name__)
+_MOST_NAMED = 3
+_WORTH_NAMING = 0.02  # of what the tensors take
+_CONTEXT = 1 << 30  # up to this much of what torch does not count may be this process's own
+
+
+def install(extension: Extension) -> None:
+    extension.on("post_run_cell", partial(_after_cell, extension))
+
+
+def _after_cell(extension: Extension, result: Any) -> None:
+    error = result and result.error_in_exec
+    if not (isinstance(error, RuntimeError) and extension.settings.oom_hint):
+        return
+    try:
+        if torch_counters.started() and not inside_a_cell() and _is_unexplained_oom(error):
+            print(
+                f"jupyter_gpu: {_who_holds(extension)} To train in micro-batches, put %%fitbatch "
+                "on the cell's first line and run it again. To get memory back, run %gpu free.",
+                file=sys.stderr,
+                flush=True,
+            )
+    except Exception:
+        _log.debug("The hint failed", exc_info=True)
+
+
+def _is_unexplained_oom(error: BaseException) -> bool:
+    """On the GPU, and not one that `%%fitbatch` has given its own reason for."""
+    from jupyter_gpu.fitting import errors
+
+    on_gpu = errors.classify(error) in ("retry", "probe") and "CPUAllocator" not in str(error)
+    return on_gpu and not errors.has_tag(error, "counted")
+
+
+def _who_holds(extension: Extension) -> str:
+    from jupyter_gpu.advice.freeing import holders
+    from jupyter_gpu.advice.leftovers import TRACEBACK
+
+    cards = torch_counters.read_all()
+    index = max(cards, key=lambda index: cards[index].tensors)
+    device, total = f"cuda:{index}", cards[index].tensors
+    sizes = Counter({h.name: h.size for h in holders(extension.shell) if h.device == device})
+    parts = [
+        f"{format_bytes(size)} in {'the failed step' if name == TRACEBACK else f'`{name}`'}"
+        for name, size in sizes.most_common(_MOST_NAMED)
+        if size > _WORTH_NAMING * total
+    ]
+    text = f"tensors hold {format_bytes(total)} on {device}"
+    text += f" ({', '.join(parts)})" if parts else ""
+    sample = extension.sampler.sample(timeout=2)
+    used = (
+        [gpu.usable.memory_used for gpu in sample.gpus if gpu.cuda_index == index] if sample else []
+    )
+    if used and (others := (used[0] or 0) - total - cards[index].cache) > _CONTEXT:
+        text += f", and other programs about {format_bytes(others)} (see %gpu ps)"
+    return text + "."

@@ -1,0 +1,168 @@
+"""A plain cell runs out of memory, the user adds %%fitbatch, and it trains. In a real kernel."""
+
+import re
+
+import pytest
+
+from tests.support.kernel import Run
+
+pytestmark = pytest.mark.card
+
+HINT = "jupyter_gpu: tensors hold"
+MICRO_BATCHES = r"batch \d+ as (\d+) ×"
+
+RESNET = """
+import torchvision
+from torch.nn import functional as F
+torch.manual_seed(0)
+model = torchvision.models.resnet18(num_classes=10).cuda()
+optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler(init_scale=256)
+batches = [(torch.randn(96, 3, 96, 96), torch.randint(10, (96,))) for _ in range(2)]
+card.resize(260 << 20)
+""", """
+losses = []
+for x, y in batches:
+    optimizer.zero_grad()
+    with torch.autocast("cuda", torch.float16):
+        loss = F.cross_entropy(model(x.cuda()), y.cuda())
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    losses.append(loss.item())
+"""  # fmt: skip
+TRAINER = """
+import transformers
+torch.manual_seed(0)
+config = transformers.BertConfig(
+    vocab_size=999, hidden_size=48, num_hidden_layers=3, intermediate_size=1024
+)
+model = transformers.BertForSequenceClassification(config)
+data = [{"input_ids": torch.randint(999, (64,)), "labels": index % 2} for index in range(256)]
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=128, max_steps=2, logging_steps=1, save_strategy="no",
+    fp16=True, report_to=[], disable_tqdm=True,
+)
+trainer = transformers.Trainer(model, arguments, train_dataset=data)
+card.resize(120 << 20)
+""", """
+trainer.train()
+losses = [entry["loss"] for entry in trainer.state.log_history[:2]]
+"""  # fmt: skip
+# Each of its activations takes 8 MiB.
+MLP = """
+from torch import nn
+torch.manual_seed(0)
+layers = [layer for _ in range(8) for layer in (nn.Linear(32, 32), nn.GELU())]
+model, x = nn.Sequential(*layers).cuda(), torch.randn(64, 1024, 32)
+"""
+# Its loss does not fit, and `out` still has the whole graph when that fails.
+LOOP = """
+for _ in range(2):
+    model.zero_grad()
+    out = model(x.cuda())
+    (out * out.sin() * out.cos()).mean().backward()
+"""
+
+
+def fitted(kernel, cell):
+    kernel.run("%%fitbatch" + cell)
+    return kernel.run("%fitbatch").stdout
+
+
+@pytest.mark.parametrize(("setup", "cell"), [RESNET, TRAINER], ids=["resnet", "trainer"])
+def test_after_the_hint_it_trains_as_in_a_fresh_kernel(start_cuda_kernel, setup, cell):
+    kernel, fresh = start_cuda_kernel(), start_cuda_kernel()
+    preparing = fresh.start(setup)
+    kernel.run(setup)
+    assert fresh.finish(preparing).ok
+    training = fresh.start("%%fitbatch" + cell)
+
+    failed = kernel.run(cell, check=False)
+    assert failed.reply["ename"] == "OutOfMemoryError"
+    kinds = [message["msg_type"] for message in failed.messages]
+    after = Run(failed.id, failed.messages[kinds.index("error") :])
+    (line,) = (line for line in after.stderr.splitlines() if "jupyter_gpu" in line)
+    assert re.match(rf"{HINT} \d+ MiB on cuda:0 \([\d.]+ MiB in the failed step", line)
+    assert "%%fitbatch" in line and "%gpu free" in line
+
+    report = fitted(kernel, cell)
+    assert fresh.finish(training).ok, training.stderr
+    assert re.search(MICRO_BATCHES, report)
+    assert report == fresh.run("%fitbatch").stdout
+    assert kernel.value("losses") == pytest.approx(fresh.value("losses"), rel=1e-3)
+
+
+def test_the_hint_is_for_unexplained_ooms_on_the_gpu_and_can_be_turned_off(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run("kept = torch.empty(2**24, device='cuda')")
+    oom = "torch.empty(2**40, device='cuda')"
+    assert "64.0 MiB on cuda:0 (64.0 MiB in `kept`)." in kernel.run(oom, check=False).stderr
+    assert kernel.run(f"%%gpu --view text\n{oom}", check=False).stderr.count(HINT) == 1
+    for cell in ("1 / 0", "kept + torch.ones(2)", "torch.empty(2**50)", f"%%fitbatch\n{oom}"):
+        run = kernel.run(cell, check=False)
+        assert not run.ok and HINT not in run.text
+    kernel.run("%config JupyterGPU.oom_hint = False")
+    assert "jupyter_gpu" not in kernel.run(oom, check=False).stderr
+
+
+@pytest.mark.parametrize("first", ["", "torch.empty(2**24, device='cuda')"], ids=["loop", "data"])
+def test_the_graph_that_the_failed_loop_left_in_its_variables_is_freed(start_cuda_kernel, first):
+    kernel = start_cuda_kernel()
+    kernel.run(MLP + "card.resize(170 << 20)")
+    assert HINT in kernel.run(LOOP, check=False).stderr
+    assert kernel.value("torch.cuda.memory_allocated()") > 128 << 20
+    report = fitted(kernel, f"\n{first}" + LOOP)
+    assert max(map(int, re.findall(MICRO_BATCHES, report))) <= 4, report
+
+
+def test_a_cell_that_fits_once_the_failed_step_is_gone_is_not_split(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run(MLP + "card.resize(170 << 20)")
+    kernel.run(LOOP, check=False)
+    assert "nothing was split" in fitted(kernel, LOOP.replace("x.cuda()", "x[:32].cuda()"))
+
+
+def test_a_cell_may_go_on_from_the_failed_steps_graph_while_memory_suffices(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run(MLP + "out = model(x[:2].cuda())")
+    kernel.run("out.expand(2**20, -1, -1, -1) * 2", check=False)
+    kernel.run("%%fitbatch\nout.sum().backward()")
+    assert kernel.value("model[-2].bias.grad.any().item()")
+
+
+@pytest.mark.parametrize("taken", [150, 178], ids=["starved", "refused"])
+def test_no_size_is_remembered_from_a_run_that_lacked_the_memory(start_cuda_kernel, taken):
+    kernel = start_cuda_kernel()
+    cell = "\nfor _ in range(2):\n    model(x).mean().backward()\n    torch.empty(2**23).cuda()"
+    kernel.run(MLP + f"x = x.cuda()\ncard.resize(240 << 20)\ncard.take({taken + 20} << 20)")
+    first = kernel.run("%%fitbatch" + cell, check=False)
+    assert first.ok == (taken == 150) and "%%fitbatch" in first.stderr
+    kernel.run("card.take(0)")
+    assert "nothing was split" in fitted(kernel, cell)
+
+
+def test_a_cell_can_still_choose_its_card_and_gets_the_limit_there(start_cuda_kernel):
+    kernel = start_cuda_kernel(CARD_COUNT="2")
+    run = kernel.run(
+        "%%fitbatch --max-memory 25%\nimport os\nos.environ['CUDA_VISIBLE_DEVICES'] = '1'\n"
+        "cuda = torch.cuda\n"
+        "str(cuda.get_device_properties(0).uuid), cuda.get_per_process_memory_fraction()"
+    )
+    assert re.fullmatch(r"\('a1a1[-a1]+', 0.25\)", run.result)
+    assert kernel.value("torch.cuda.get_per_process_memory_fraction()") == 1
+
+
+def test_a_limit_ends_with_its_cell_even_if_cuda_starts_later(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run("%%fitbatch --max-memory 25%\npass")
+    assert kernel.value("card.counters()['contexts']") == 0
+    assert kernel.value("torch.cuda.get_per_process_memory_fraction()") == 1
+
+
+def test_max_memory_under_cuda_malloc_async(start_cuda_kernel):
+    kernel = start_cuda_kernel(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    kernel.run(MLP)
+    assert kernel.value("torch.cuda.get_allocator_backend()") == "cudaMallocAsync"
+    run = kernel.run("%%fitbatch --max-memory 80MB\nmodel(x.cuda()).mean().backward()")
+    assert "batch 64 does not fit" in run.stderr
+    kernel.run("torch.empty(2**28, device='cuda');")
