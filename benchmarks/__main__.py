@@ -6,21 +6,22 @@ Run it from the repository's root. On the CPU it needs Linux and a C++ compiler.
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import platform
 import time
+from types import ModuleType
 
 import torch
 
-from benchmarks import advice, memory, monitor, ooms, speed
+from benchmarks import memory, ooms, speed
 from benchmarks.training import Settings
 from benchmarks.workloads import WORKLOADS
 
 
-def _peers(settings: Settings) -> None:
-    from benchmarks import peers  # only this section needs the peers installed
-
-    peers.compare(settings)
+def _late(name: str) -> ModuleType:
+    """These sections need Jupyter or the peers, and the others must run without them."""
+    return importlib.import_module(f"benchmarks.{name}")
 
 
 SECTIONS = {
@@ -29,9 +30,9 @@ SECTIONS = {
     "memory": memory.peaks,
     "sizes": memory.sizes,
     "ooms": lambda _: ooms.count(),
-    "peers": _peers,
-    "monitor": lambda settings: monitor.measure(30, real=settings.device == "cuda"),
-    "advice": lambda _: advice.main(),
+    "peers": lambda settings: _late("peers").compare(settings),
+    "monitor": lambda settings: _late("monitor").measure(30, real=settings.device == "cuda"),
+    "advice": lambda _: _late("advice").main(),
 }
 
 

@@ -38,6 +38,26 @@ def test_a_missing_compiler_is_named_before_anything_is_installed(script, tmp_pa
     assert not (tmp_path / ".venv").exists()
 
 
+# Whatever the package and its tests use, beyond what a bare machine with a GPU has.
+ABSENT = """IPython ipykernel jupyter_client jupyter_server ipywidgets bqplot traitlets pandas
+    accelerate lightning peft hypothesis playwright xdist pytest_timeout"""
+
+
+@pytest.mark.card
+@pytest.mark.timeout(600)
+def test_the_report_for_a_real_gpu_needs_no_jupyter(tmp_path):
+    hiding = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    output, chosen = tmp_path / "report.md", "(bert and tf32) or an_oom_is_recorded"
+    arguments = "-m", "benchmarks.gpu_report", "--card", "--output", str(output), "-k", chosen
+    done = python(*arguments, PYTHONPATH=str(tmp_path), OMP_NUM_THREADS="1")
+    report = output.read_text(encoding="utf-8")
+    assert done.returncode == 0, report
+    assert report.startswith("# Simulated card, 15 GiB") and "not a GPU" in report
+    assert "1 passed, 1 skipped" in report and "| bert | tf32 |" in report
+    assert "| Split, stock loss | conv_net |" in report and "(sizes: " in report
+
+
 def test_the_benchmarks_print_their_tables():
     sections = "time", "memory", "sizes"
     done = python("-m", "benchmarks", *sections, "--models", "tiny_mlp", "--pairs", "3")

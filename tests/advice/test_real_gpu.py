@@ -1,4 +1,4 @@
-"""What only a real GPU reaches. Each test has a kernel of its own, and so a fresh CUDA."""
+"""The questions on a CUDA card. Each test has a kernel of its own, and so a fresh CUDA."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 import pytest
 
 pytestmark = pytest.mark.gpu
+card_too = pytest.mark.card_too
 
 MODEL = """
 import torch
@@ -18,22 +19,23 @@ opt, xb = torch.optim.AdamW(model.parameters()), torch.randn(64, 1024, device="c
 
 
 @pytest.fixture
-def kernel(start_kernel):
-    return start_kernel()
+def kernel(start_cuda_kernel):
+    return start_cuda_kernel()
 
 
-def test_use_gives_torch_the_chosen_card_and_knows_when_it_is_too_late(kernel, start_kernel):
+def test_use_gives_torch_the_chosen_card_and_knows_when_it_is_too_late(kernel, start_cuda_kernel):
     last = json.loads(kernel.run("%gpu --json").stdout)[-1]
     kernel.run("import torch")
     kernel.run(f"%gpu use {last['index']}")
     assert kernel.value("torch.cuda.device_count()") == 1
     assert kernel.value("str(torch.cuda.get_device_properties(0).uuid)") == last["uuid"][4:]
 
-    late = start_kernel()
+    late = start_cuda_kernel()
     late.run("import torch; torch.cuda.is_available()")
     assert "too late" in late.run("%gpu use auto", check=False).stderr
 
 
+@card_too
 def test_scale_times_both_devices_and_predicts_the_allocators_peak(kernel):
     kernel.run(MODEL + "state = torch.cuda.get_rng_state()")
     text = kernel.run("%gpu scale model(xb)").text
@@ -54,12 +56,14 @@ for _ in range(2):
     assert kernel.value("predicted / torch.cuda.max_memory_allocated()") == pytest.approx(1, 0.15)
 
 
+@card_too
 def test_scale_steps_into_the_fused_transformer(kernel):
     kernel.run(MODEL + "layer = nn.TransformerEncoderLayer(64, 4, batch_first=True).cuda()")
     text = kernel.run("%gpu scale --inference layer(xb.view(64, 16, 64))").text
     assert "GPU samples/s" in text
 
 
+@card_too
 def test_an_oom_is_recorded_and_free_returns_its_memory(kernel):
     kernel.run(MODEL)
     kernel.run("def step():\n    a = torch.empty(2**28, device='cuda')\n    a.new_empty(2**40)")
@@ -77,6 +81,7 @@ def test_ps_accounts_for_this_kernel(kernel):
     assert "this kernel" in kernel.run("%gpu ps").text
 
 
+@card_too
 def test_no_question_but_scale_starts_cuda(kernel):
     kernel.run("import torch; x = torch.ones(3)")
     for command in ("ps", "vars", "free", "cells", "use auto"):

@@ -4,8 +4,11 @@ import csv
 import json
 import os
 import subprocess
+from dataclasses import asdict
 
 import pytest
+
+from jupyter_gpu.monitor.snapshot import read_gpus
 
 pytestmark = pytest.mark.gpu
 
@@ -21,15 +24,14 @@ def cuda_started():
 
 
 @pytest.fixture
-def kernel(start_kernel):
-    given = {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
-    return start_kernel(given)
+def kernel(start_cuda_kernel):
+    return start_cuda_kernel(**{k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"})
 
 
-def test_readings_agree_with_nvidia_smi(kernel):
+def test_readings_agree_with_nvidia_smi():
     fields = "index,name,uuid,memory.total,memory.used,temperature.gpu"
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
-    ours = json.loads(kernel.run("%gpu --json").stdout)
+    ours = [asdict(gpu) for gpu in read_gpus()]
     lines = subprocess.check_output(command, text=True).splitlines()
     for gpu, row in zip(ours, csv.reader(lines, skipinitialspace=True), strict=True):
         assert [str(gpu["index"]), gpu["name"], gpu["uuid"]] == row[:3]
@@ -41,6 +43,7 @@ def test_readings_agree_with_nvidia_smi(kernel):
                 assert gpu[key] is None
 
 
+@pytest.mark.card_too
 def test_monitoring_does_not_start_cuda(kernel):
     kernel.run(CUDA_STARTED + "import torch")
     for cell in ("%gpu", "%gpu watch", "%%gpu --view chart\nimport time; time.sleep(2)"):
@@ -48,6 +51,7 @@ def test_monitoring_does_not_start_cuda(kernel):
     assert kernel.value("(cuda_started(), torch.cuda.is_initialized())") == (False, False)
 
 
+@pytest.mark.card_too
 def test_this_kernels_tensors_are_on_the_right_card_and_no_other_gets_a_context(kernel):
     kernel.run("import torch\nn = torch.cuda.device_count() - 1")
     run = kernel.run("%%gpu\nx = torch.ones(2**28, dtype=torch.uint8, device=f'cuda:{n}')")
