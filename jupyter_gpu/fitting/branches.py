@@ -129,8 +129,8 @@ def _check_fork(call: Call, layout: Layout, paths: dict[Cut, Path], lines: set[L
     is_users = any(line.is_users for line in lines)
     # In 16 bits, a change to one row's output can be lost in the rounding of the others.
     coarse = layout.eps > torch.finfo(torch.float32).eps
-    own = is_users or (NODES in lines and contents.is_users(type(call.module)))
-    settings = call.settings._replace(autocast=()) if own else call.settings
+    in_float32 = is_users or (NODES in lines and contents.is_users(type(call.module)))
+    settings = call.settings._replace(autocast=()) if in_float32 else call.settings
     with Replaced([(vars(call), "settings", settings)]):
         for cut in paths if is_users else firsts:
             company = [row for way, few in witnesses.items() if way != ways[cut] for row in few]
