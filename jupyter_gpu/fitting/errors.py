@@ -13,8 +13,8 @@ import torch
 
 Action = Literal["retry", "probe", "ambiguous", "never", "host", "loader"]
 # That an OOM is in the journal, or struck in joining outputs, in a replay, or in a whole redo,
-# or that a later cell has emptied its frames.
-Fact = Literal["counted", "outputs", "replay", "whole", "emptied"]
+# or that a later cell has looked for what it left.
+Fact = Literal["counted", "outputs", "replay", "whole", "seen"]
 
 _LOADER = re.compile(r"Caught \w+ in (DataLoader worker|pin memory thread)")
 _PATTERNS: dict[Action, re.Pattern[str]] = {

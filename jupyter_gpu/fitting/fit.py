@@ -23,6 +23,7 @@ from jupyter_gpu.fitting import (
 )
 from jupyter_gpu.fitting.budget import Budget, SpillGuard
 from jupyter_gpu.fitting.journal import Journal, Report, say
+from jupyter_gpu.fitting.leftovers import note_failure
 from jupyter_gpu.fitting.planning import Planning
 from jupyter_gpu.fitting.session import Session
 from jupyter_gpu.units import Amount
@@ -160,6 +161,7 @@ class Engine:
         where, text = diagnosis.explain(error, session)
         if action != "never":
             self._journal.oom(error, where)
+        note_failure(error)
         session.free_graphs()
         session.fitter.leftovers.free()
         if self.sizes and errors.is_oom(error):

@@ -79,7 +79,9 @@ def release(error: BaseException, since: int | None, freed: graph.Freed) -> None
     tensors = [
         tensor
         for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]  # the first is running
-        for tensor in tree.tensors_among(list(frame.f_locals.values()))
+        for value in list(frame.f_locals.values())
+        if isinstance(value, Tensor) or (type(value) in (tuple, list, dict) and len(value) < 999)
+        for tensor in tree.tensors_in(value, depth=2)
         if type(tensor) is Tensor
     ]
     for tensor in tensors:

@@ -70,7 +70,7 @@ class Session:
 
     def open(self) -> None:
         """Beside a failed step's graph even moving the data can run out, so that is watched."""
-        self._resume(self.fitter.leftovers.holds_a_graph)
+        self._resume(self.fitter.leftovers.may_hold_memory)
 
     def close(self, finished: bool) -> None:
         engagement.listener = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -206,15 +206,6 @@ def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
     elif depth and isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item, depth - 1)
-
-
-def tensors_among(variables: Iterable[Any]) -> Iterator[Tensor]:
-    """Like `tensors_in` for variables of any kind, of which it passes over the data sets."""
-    for value in variables:
-        if isinstance(value, Tensor) or (
-            isinstance(value, tuple | list | dict) and len(value) < 999
-        ):
-            yield from tensors_in(value, depth=2)
 
 
 def swap(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from jupyter_gpu.advice.oom import is_out_of_memory
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.options import Parser, checked, count
@@ -39,6 +41,16 @@ def install(extension: Extension) -> None:
 
     extension.cell_magics.add("fitbatch", make, _MANUAL + _parser(extension).manual())
     extension.add_line_magic("fitbatch", report)
+    extension.on("post_run_cell", _note_failure)
+
+
+def _note_failure(result: Any) -> None:
+    """Now, since another error may have replaced this one by the time `%%fitbatch` is added."""
+    error = result and result.error_in_exec
+    if is_out_of_memory(error) and "torch" in sys.modules:
+        from jupyter_gpu.fitting.leftovers import note_failure
+
+        note_failure(error)
 
 
 def _parser(extension: Extension) -> Parser:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
 from collections import Counter
@@ -51,6 +52,7 @@ def _who_holds(extension: Extension) -> str:
     from jupyter_gpu.advice.freeing import holders
     from jupyter_gpu.advice.leftovers import TRACEBACK
 
+    gc.collect()  # an earlier failure's frames
     cards = torch_counters.read_all()
     index = max(cards, key=lambda index: cards[index].tensors)
     device, total = f"cuda:{index}", cards[index].tensors

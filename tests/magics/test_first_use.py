@@ -105,14 +105,32 @@ def test_the_hint_is_for_unexplained_ooms_on_the_gpu_and_can_be_turned_off(start
     assert "jupyter_gpu" not in kernel.run(oom, check=False).stderr
 
 
-@pytest.mark.parametrize("first", ["", "torch.empty(2**24, device='cuda')"], ids=["loop", "data"])
-def test_the_graph_that_the_failed_loop_left_in_its_variables_is_freed(start_cuda_kernel, first):
+@pytest.mark.parametrize("typo", [False, True], ids=["at_once", "after_a_typo"])
+def test_the_graph_that_the_failed_loop_left_in_its_variables_is_freed(start_cuda_kernel, typo):
     kernel = start_cuda_kernel()
     kernel.run(MLP + "card.resize(170 << 20)")
     assert HINT in kernel.run(LOOP, check=False).stderr
     assert kernel.value("torch.cuda.memory_allocated()") > 128 << 20
-    report = fitted(kernel, f"\n{first}" + LOOP)
+    if typo:
+        assert not kernel.run("%%fitbatch --exakt" + LOOP, check=False).ok
+    report = fitted(kernel, "\ntorch.empty(2**24, device='cuda')" * typo + LOOP)
     assert max(map(int, re.findall(MICRO_BATCHES, report))) <= 4, report
+
+
+def test_the_gradients_of_a_backward_that_failed_half_way_are_not_added_to(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run(
+        MLP + "x = x[:4].cuda()\nexpected = torch.autograd.grad(model(x).sum(), model[-2].bias)"
+    )
+    kernel.run("hook = model[4].weight.register_hook(lambda g: g.new_empty(2**40))")
+    cell = "model(x).sum().backward()"
+    assert kernel.run(cell, check=False).reply["ename"] == "OutOfMemoryError"
+    assert kernel.value("model[0].bias.grad is None and model[-2].bias.grad is not None")
+    kernel.run("hook.remove(); typo", check=False)
+    assert "have been cleared" in kernel.run(f"%%fitbatch\n{cell}").stderr
+    assert kernel.value("model[-2].bias.grad.equal(expected[0])")
+    assert not kernel.run(f"%%fitbatch\n{cell}").stderr
+    assert kernel.value("model[-2].bias.grad.equal(2 * expected[0])")
 
 
 def test_a_cell_that_fits_once_the_failed_step_is_gone_is_not_split(start_cuda_kernel):
@@ -122,12 +140,15 @@ def test_a_cell_that_fits_once_the_failed_step_is_gone_is_not_split(start_cuda_k
     assert "nothing was split" in fitted(kernel, LOOP.replace("x.cuda()", "x[:32].cuda()"))
 
 
-def test_a_cell_may_go_on_from_the_failed_steps_graph_while_memory_suffices(start_cuda_kernel):
+def test_a_cell_may_go_on_from_a_graph_that_was_made_before_the_error(start_cuda_kernel):
     kernel = start_cuda_kernel()
-    kernel.run(MLP + "out = model(x[:2].cuda())")
-    kernel.run("out.expand(2**20, -1, -1, -1) * 2", check=False)
-    kernel.run("%%fitbatch\nout.sum().backward()")
-    assert kernel.value("model[-2].bias.grad.any().item()")
+    kernel.run(MLP + "expected = torch.autograd.grad(model(x[:2].cuda()).sum(), model[0].bias)")
+    kernel.run("kept = model(x[:2].cuda())\ncard.resize(170 << 20)")
+    kernel.run(LOOP, check=False)
+    assert re.search(
+        MICRO_BATCHES, fitted(kernel, LOOP + "model.zero_grad()\nkept.sum().backward()")
+    )
+    assert kernel.value("model[0].bias.grad.equal(expected[0])")
 
 
 @pytest.mark.parametrize("taken", [150, 178], ids=["starved", "refused"])
