@@ -34,7 +34,7 @@ _KEEP_FREED = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_MAX_": "0"}
 @dataclass(frozen=True)
 class Contender:
     model: str
-    loss: str = "stock"
+    loss: str = "built-in"
     fit: bool = False
     split: bool = False  # into PARTS micro-batches: by fitbatch if `fit`, or else by hand
     memory: float | None = None  # a share of the plain step's peak, under `exact=True`
@@ -131,8 +131,8 @@ _COLUMNS = "Baseline", "fitbatch", "Ratio", "Quartiles", "Target"
 def steps(settings: Settings) -> None:
     tables.header("Time of a warm step", "Case", "Model", *_COLUMNS)
     cases = [  # the label, the loss, whether it is split, and the targets: the tiny MLP's last
-        ("Nothing runs out", "stock", False, 1.02, 1.25),
-        ("Split, stock loss", "stock", True, 1.05, 1.05),
+        ("Nothing runs out", "built-in", False, 1.02, 1.25),
+        ("Split, built-in loss", "built-in", True, 1.05, 1.05),
         ("Split, other loss", "other", True, 1.35, 1.35),
     ]
     with _two_workers(settings) as pipes:

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import workloads
 
-LOSSES = {"stock": "loss", "other": "other_loss"}
+LOSSES = {"built-in": "loss", "other": "other_loss"}
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Settings:
 
 
 class Training:
-    def __init__(self, settings: Settings, model: str, loss: str = "stock") -> None:
+    def __init__(self, settings: Settings, model: str, loss: str = "built-in") -> None:
         torch.manual_seed(0)
         work = getattr(workloads, model)(settings.device)
         scale = 1 if model == "tiny_mlp" else settings.scale

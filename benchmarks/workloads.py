@@ -15,11 +15,11 @@ class Workload:
     model: nn.Module
     x: Tensor
     y: Tensor
-    loss: Callable[[nn.Module, Tensor, Tensor], Tensor]  # a stock mean loss
+    loss: Callable[[nn.Module, Tensor, Tensor], Tensor]  # a built-in mean loss
     other_loss: Callable[[nn.Module, Tensor, Tensor], Tensor]  # a mean that no library knows
 
 
-def _stock(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+def _builtin(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
 
@@ -33,7 +33,7 @@ def transformer(device: str = "cpu", batch: int = 32) -> Workload:
     body = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
     model = nn.Sequential(nn.Embedding(256, 128), body, nn.Linear(128, 256)).to(device)
     x, y = torch.randint(256, (2, batch, 64), device=device)
-    return Workload(model, x, y, _stock, lambda m, x, y: _focal(m(x), y))
+    return Workload(model, x, y, _builtin, lambda m, x, y: _focal(m(x), y))
 
 
 def conv_net(device: str = "cpu", batch: int = 64) -> Workload:
@@ -43,7 +43,7 @@ def conv_net(device: str = "cpu", batch: int = 64) -> Workload:
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
     model = nn.Sequential(stage(3), *(stage(32) for _ in range(5)), *head).to(device)
     x, y = torch.randn(batch, 3, 32, 32, device=device), torch.randint(10, (batch,), device=device)
-    return Workload(model, x, y, _stock, lambda m, x, y: _focal(m(x), y))
+    return Workload(model, x, y, _builtin, lambda m, x, y: _focal(m(x), y))
 
 
 def hugging_face(device: str = "cpu", batch: int = 32) -> Workload:
@@ -86,7 +86,7 @@ def batchnorm_net(device: str = "cpu", batch: int = 32) -> Workload:
     blocks = (nn.Sequential(stage(32), stage(32)) for _ in range(8))
     model = nn.Sequential(stage(3), *blocks, *head).to(device)
     x, y = torch.randn(batch, 3, 24, 24, device=device), torch.randint(10, (batch,), device=device)
-    return Workload(model, x, y, _stock, lambda m, x, y: _focal(m(x), y))
+    return Workload(model, x, y, _builtin, lambda m, x, y: _focal(m(x), y))
 
 
 WORKLOADS = {build.__name__: build for build in (transformer, conv_net, hugging_face, tiny_mlp)}

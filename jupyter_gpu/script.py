@@ -9,8 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from jupyter_gpu.advice.cooling import Cooling, parse_temperature
-from jupyter_gpu.fitting.fit import Engine, Options
-from jupyter_gpu.fitting.journal import Report
+from jupyter_gpu.fitting import Engine, Options, Report
 from jupyter_gpu.monitor.snapshot import free_before_spilling
 from jupyter_gpu.units import Amount, parse_amount
 

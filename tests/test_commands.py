@@ -55,12 +55,12 @@ def test_the_report_for_a_real_gpu_needs_no_jupyter(tmp_path):
     assert done.returncode == 0, report
     assert report.startswith("# Simulated card, 15 GiB") and "not a GPU" in report
     assert "1 passed, 1 skipped" in report and "| bert | tf32 |" in report
-    assert "| Split, stock loss | conv_net |" in report and "(sizes: " in report
+    assert "| Split, built-in loss | conv_net |" in report and "(sizes: " in report
 
 
 def test_the_benchmarks_print_their_tables():
     sections = "time", "memory", "sizes"
     done = python("-m", "benchmarks", *sections, "--models", "tiny_mlp", "--pairs", "3")
     assert done.returncode == 0, done.stderr
-    assert "| Split, stock loss | tiny_mlp |" in done.stdout
+    assert "| Split, built-in loss | tiny_mlp |" in done.stdout
     assert all(f"({section}: " in done.stdout for section in sections)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING
+
+from jupyter_gpu.oom import chain, clear_frames
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -21,7 +22,7 @@ _NUMBERED_OUTPUT = re.compile(r"_\d+")
 def kept(shell: InteractiveShell) -> dict[str, object]:
     """What the two functions below would let go of, under names that no variable can have."""
     outputs = [getattr(shell.displayhook, name) for name in _RECENT_OUTPUTS]
-    errors = _chain([getattr(sys, "last_value", None)])
+    errors = chain(getattr(sys, "last_value", None))
     frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
     return {
         "(output cache)": [outputs, shell.user_ns.get("_oh")],
@@ -43,10 +44,9 @@ def drop_traceback(shell: InteractiveShell) -> None:
     shell.InteractiveTB.tb = None
 
     for item in held:
-        if isinstance(item, TracebackType):
-            _clear(item)
-    for link in _chain(held):
-        _clear(link.__traceback__)
+        if isinstance(item, TracebackType | BaseException):
+            clear_frames(item)
+    for link in chain(*held):
         link.__traceback__ = None
 
 
@@ -64,22 +64,3 @@ def drop_outputs(shell: InteractiveShell) -> None:
     shell.user_ns.get("_oh", {}).clear()
     if shell.last_execution_result is not None:
         shell.last_execution_result.result = None
-
-
-def _chain(roots: Iterable[object]) -> Iterator[BaseException]:
-    pending, seen = list(roots), set()
-    while pending:
-        error = pending.pop()
-        if isinstance(error, BaseException) and id(error) not in seen:
-            seen.add(id(error))
-            pending += [error.__cause__, error.__context__]
-            if isinstance(group := getattr(error, "exceptions", None), tuple):
-                pending += group
-            yield error
-
-
-def _clear(entry: TracebackType | None) -> None:
-    # Dropping the traceback is not enough: formatters and debuggers cache its frames.
-    traceback.clear_frames(entry)
-    for frame, _ in traceback.walk_tb(entry):
-        frame.f_locals  # noqa: B018  Before 3.13 this read refreshes the frame's own snapshot.

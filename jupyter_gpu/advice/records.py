@@ -7,11 +7,12 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from jupyter_gpu.advice.cards import in_use
-from jupyter_gpu.advice.oom import RaisedErrors, is_out_of_memory
+from jupyter_gpu.advice.raised import RaisedErrors
 from jupyter_gpu.monitor import clock, torch_counters
 from jupyter_gpu.monitor.readings import Sample
 from jupyter_gpu.monitor.sampler import Sampler
 from jupyter_gpu.monitor.trace import Trace
+from jupyter_gpu.oom import is_out_of_memory
 
 _KEPT = 10_000
 _PERIOD_S = 1.0  # also how far back the driver's utilization looks

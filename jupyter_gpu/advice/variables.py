@@ -74,6 +74,13 @@ def live_bytes_by_device() -> Counter[str]:
     return bytes_by_device([item for item in gc.get_objects() if issubclass(type(item), tensor)])
 
 
+def _internals() -> Any:
+    """It imports torch, so it is for when a tensor has been found."""
+    from jupyter_gpu.fitting.utils import internals
+
+    return internals
+
+
 def _rank(value: object) -> int:
     torch = sys.modules["torch"]
     kinds = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor, object)
@@ -83,7 +90,10 @@ def _rank(value: object) -> int:
 
 
 def _is_view(value: Any) -> bool:
-    return issubclass(type(value), sys.modules["torch"].Tensor) and value._base is not None
+    return (
+        issubclass(type(value), sys.modules["torch"].Tensor)
+        and _internals().base_of(value) is not None
+    )
 
 
 def _describe(value: Any) -> str:
@@ -125,7 +135,7 @@ def _inspect(tensor: Tensor, blocks: dict[_Block, int], seen: dict[int, object])
             kept.append(tensor.grad)
         kept += _saved_for_backward(tensor.grad_fn, seen)
         if tensor.is_sparse:
-            kept += [tensor._indices(), tensor._values()]
+            kept += _internals().parts_of_sparse(tensor)
         elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
             kept += [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
         elif (storage := tensor.untyped_storage()).device.type != "meta" and storage.data_ptr():
@@ -145,12 +155,5 @@ def _saved_for_backward(root: Any, seen: dict[int, object]) -> Iterator[object]:
             continue
         seen[id(node)] = node
         pending += [parent for parent, _ in node.next_functions]
-        for name in dir(type(node)):
-            # `_saved_*` would run unpack hooks, and so recompute a checkpointed block.
-            if name.startswith("_raw_saved_"):
-                try:
-                    saved = getattr(node, name)
-                except RuntimeError:
-                    continue  # backward has freed it
-                for entry in saved if isinstance(saved, tuple) else (saved,):
-                    yield getattr(entry, "data", None)  # older releases do not show it
+        for saved in _internals().saved_by(node):
+            yield getattr(saved, "data", None)  # older releases do not show it

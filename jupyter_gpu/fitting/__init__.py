@@ -1,1 +1,11 @@
-"""The engine behind `%%fitbatch`. It knows nothing of IPython or the monitor."""
+"""The engine behind `%%fitbatch`. docs/architecture.md follows one batch through it.
+
+Each package below uses only those listed after it, and only what their `__init__` exports:
+recovery, runner, recording, microbatch, checkpointing, planning, verify, batching, capture, utils.
+"""
+
+from jupyter_gpu.fitting.engine import Engine, Options
+from jupyter_gpu.fitting.planning import Remembered, note_failure
+from jupyter_gpu.fitting.utils.journal import Report
+
+__all__ = ["Engine", "Options", "Remembered", "Report", "note_failure"]

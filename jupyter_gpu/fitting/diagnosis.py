@@ -12,11 +12,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import host, tree
-from jupyter_gpu.fitting.errors import Figures, classify, reason_of
-from jupyter_gpu.fitting.journal import Where
+from jupyter_gpu.fitting.recording import ModelCall
 from jupyter_gpu.fitting.session import Session
-from jupyter_gpu.fitting.tape import ModelCall
+from jupyter_gpu.fitting.utils import host, pytree
+from jupyter_gpu.fitting.utils.errors import Figures, reason_of
+from jupyter_gpu.fitting.utils.journal import Where
+from jupyter_gpu.oom import classify
 from jupyter_gpu.units import format_bytes
 
 _MOVING = re.compile(r"\.(to|cuda|xpu|pin_memory)\(")
@@ -125,7 +126,7 @@ def _weights(session: Session, figures: Figures) -> str | None:
     for optimizer in gc.get_objects():
         if issubclass(type(optimizer), torch.optim.Optimizer) and "state" in vars(optimizer):
             own = [p for g in optimizer.param_groups for p in g["params"] if id(p) in ids]
-            held = _bytes(tree.tensors_in([optimizer.state.get(p) for p in own]), device)
+            held = _bytes(pytree.tensors_in([optimizer.state.get(p) for p in own]), device)
             expected = 2 * _bytes(own, device) if "Adam" in type(optimizer).__name__ else 0
             state = max(state, held, expected)
     sizes = (

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting import contents, engagement, graph, internals, tree
+from jupyter_gpu.fitting import capture
 from jupyter_gpu.fitting.session import Session
-from jupyter_gpu.fitting.undo import Patch
+from jupyter_gpu.fitting.utils import graph, interception, internals, pytree
+from jupyter_gpu.patching import Patch
 
 # Methods through which people enter their own models. Others may log or step, and are not rerun.
 _ENTRIES = re.compile(r"(forward|encode|decode|embed)(_\w+)?|(extract_|get_)?features")
@@ -41,7 +42,7 @@ def stop(session: Session) -> None:
     """Safe to repeat."""
     if session in _sessions:
         _sessions.remove(session)
-    engagement.listener = _sessions[-1].thread if _sessions else 0
+    interception.listener = _sessions[-1].thread if _sessions else 0
     while _patches and not _sessions:
         _patches[-1].take_back()
         _patches.pop()
@@ -89,7 +90,7 @@ def _install() -> None:
 
 def _patch_methods(kind: type) -> None:
     """Libraries' models are made of large submodules, so only the user's classes need this."""
-    if not contents.is_users(kind):
+    if not capture.is_users_class(kind):
         return
     for name, method in list(vars(kind).items()):
         if isinstance(method, types.FunctionType) and _ENTRIES.fullmatch(name):
@@ -104,7 +105,7 @@ class _Gate:
     """
 
     def __init__(self) -> None:
-        self.engagement, self.sessions = engagement, _sessions
+        self.interception, self.sessions = interception, _sessions
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
@@ -115,7 +116,7 @@ def _entry(name: str, original: Any) -> Any:
     is_compiling, ident = _is_compiling, get_ident
 
     def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if gate is None or is_compiling() or gate.engagement.listener != ident():
+        if gate is None or is_compiling() or gate.interception.listener != ident():
             return original(self, *args, **kwargs)
         return gate.sessions[-1].call(self, name, original.__get__(self), args, kwargs)
 
@@ -127,7 +128,7 @@ def _entry(name: str, original: Any) -> Any:
 
 
 def _listening() -> bool:
-    return engagement.listener == get_ident() and not internals.in_transform()
+    return interception.listener == get_ident() and not internals.in_transform()
 
 
 def _patch_backward() -> None:
@@ -176,9 +177,9 @@ def _patch_backward() -> None:
 
     def claiming(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         results = real_grad(outputs, inputs, *args, **kwargs)
-        built = [tensor for tensor in tree.tensors_in(results) if tensor.grad_fn]
+        built = [tensor for tensor in pytree.tensors_in(results) if tensor.grad_fn]
         if built and not internals.in_transform():
-            graph.claim_derivative(built, tree.tensors_in((outputs, args, kwargs)))
+            graph.claim_derivative(built, pytree.tensors_in((outputs, args, kwargs)))
         return results
 
     @functools.wraps(real_grad)

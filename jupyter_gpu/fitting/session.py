@@ -12,20 +12,23 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from jupyter_gpu.fitting import callers, engagement, graph, internals, lazy, recompute, tape, tree
-from jupyter_gpu.fitting.anatomy import Anatomy, anatomy_of
-from jupyter_gpu.fitting.backward import Backward
-from jupyter_gpu.fitting.budget import Budget
-from jupyter_gpu.fitting.call import Call
-from jupyter_gpu.fitting.errors import RunsBackward, forget, is_oom, refuse
-from jupyter_gpu.fitting.fitter import Fitter
-from jupyter_gpu.fitting.journal import Journal
-from jupyter_gpu.fitting.planning import Hints, Planning
-from jupyter_gpu.fitting.rescue import Rescue, in_cuts
-from jupyter_gpu.fitting.tape import ModelCall, Operation, Tape
+from jupyter_gpu.fitting import capture, checkpointing, microbatch, recording
+from jupyter_gpu.fitting.capture import Anatomy, Call, anatomy_of
+from jupyter_gpu.fitting.microbatch import Context
+from jupyter_gpu.fitting.planning import Hints
+from jupyter_gpu.fitting.recording import Activations, DataAliases, ModelCall, Operation, Tape
+from jupyter_gpu.fitting.recovery import Backward, Recovery, in_chunks
+from jupyter_gpu.fitting.runner import Runner
+from jupyter_gpu.fitting.utils import graph, interception, internals, pytree
+from jupyter_gpu.fitting.utils.errors import RunsBackward, forget, is_oom, mark_unrecoverable
 
 _GRAD: Any = Tensor.grad
-_TRIVIAL = lazy.METADATA | {_GRAD.__get__, _GRAD.__set__, Tensor.__hash__, internals.SET_GRAD_MODE}
+_TRIVIAL = microbatch.METADATA | {
+    _GRAD.__get__,
+    _GRAD.__set__,
+    Tensor.__hash__,
+    internals.SET_GRAD_MODE,
+}
 _HOOKING = (Tensor.register_hook, Tensor.retain_grad)
 _LARGE_OUTPUT = 1 << 18  # bytes; below that, a loss without a gradient is not worth watching
 _PATIENCE = 4  # backwards that a call may wait through while operations are still recorded
@@ -33,23 +36,33 @@ _is_compiling = torch.compiler.is_compiling
 
 
 class _Watcher(TorchFunctionMode):
+    """Hands the session each torch function between a model call and its backward."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_compiling() or func in _TRIVIAL or engagement.listener != self._session.thread:
+        if _is_compiling() or func in _TRIVIAL or interception.listener != self._session.thread:
             return func(*args, **kwargs) if kwargs else func(*args)
         return self._session.operate(func, args, kwargs or {})
 
 
 class Session:
-    def __init__(self, planning: Planning, journal: Journal, budget: Budget, splits: bool) -> None:
+    """Is handed every outermost model call, operation and backward, by the patches.
+
+    Between a call and its backward it has a function mode on, which records the operations on the
+    tape. While it runs anything itself, both the mode and the patches are off.
+    """
+
+    def __init__(self, context: Context, splits: bool) -> None:
         """Unless it `splits`, it only holds the models to the budget."""
         self.thread = threading.get_ident()
-        self.journal, self.tape, self._splits = journal, Tape(), splits
-        self.fitter = Fitter(planning, journal, budget, lambda freed: self.rescue.relieve(freed))
-        self.rescue = Rescue(self.tape, self.fitter, journal, budget)
-        self._backward = Backward(self.tape, self.rescue, self.fitter, journal)
+        self.journal, self.tape, self._splits = context.journal, Tape(), splits
+        self.planner, self._last_chunk = context.planner, context.last_chunk
+        self._activations, self._data = Activations(self.tape, context), DataAliases()
+        self.runner = Runner(context, self._activations)
+        self.recovery = Recovery(self.runner, self._activations)
+        self._backward = Backward(self.tape, self.recovery, self.runner)
         self.models: dict[int, Any] = {}  # weak references, for a diagnosis
         self.sharded: str | None = None
         self.running: Call | None = None
@@ -58,7 +71,7 @@ class Session:
         self._needs_graph = False  # whether DistributedDataParallel looks through the outputs
 
     def _pause(self) -> None:
-        engagement.listener = 0
+        interception.listener = 0
         if self._watching:
             internals.remove_mode(self._watcher)
 
@@ -66,19 +79,19 @@ class Session:
         self._watching = watching
         if watching:
             internals.insert_mode(self._watcher)
-        engagement.listener = self.thread
+        interception.listener = self.thread
 
     def open(self) -> None:
         """Beside a failed step's graph even moving the data can run out, so that is watched."""
-        self._resume(self.fitter.leftovers.may_hold_memory)
+        self._resume(self.planner.leftovers.may_hold_memory)
 
     def close(self, finished: bool) -> None:
-        engagement.listener = 0
+        interception.listener = 0
         internals.remove_mode(self._watcher)
         self._watching = False
-        self.fitter.tail.let_go()
+        self._last_chunk.let_go()
         if finished:
-            self.fitter.settle()
+            self.runner.settle()
 
     def call(
         self,
@@ -99,7 +112,7 @@ class Session:
         watching = self._watching
         if anatomy.negligible and not (watching or kwargs) and _within(args, anatomy.negligible):
             try:
-                engagement.listener = 0
+                interception.listener = 0
                 return function(*args)
             except RuntimeError as error:
                 if not is_oom(error):
@@ -107,19 +120,19 @@ class Session:
                 self.journal.oom(error, "forward", type(module).__name__)
                 anatomy.negligible = 0
             finally:
-                engagement.listener = self.thread
+                interception.listener = self.thread
         try:
             self._pause()
             if _is_capturing():
                 watching = False
                 return function(*args, **kwargs)
-            if self.fitter.waiting:
-                self.fitter.settle()
-            self.fitter.tail.let_go()
+            if self.runner.waiting:
+                self.runner.settle()
+            self._last_chunk.let_go()
             call = Call(module, anatomy, method, function, args, kwargs)
             if call.tensors:
                 self.running = call
-                result, large = self._fit(call)
+                result, large = self._record_and_run(call)
                 watching = large or bool(self.tape.calls and self.tape.waiting())
                 return result
         except RunsBackward:
@@ -139,48 +152,52 @@ class Session:
         args: Any,
         kwargs: Any,
     ) -> Any:
-        """Hooks and DistributedDataParallel must see each batch once, so their parts are fitted."""
+        """Hooks and DistributedDataParallel must see a batch once, so children are the calls."""
         if anatomy.is_wrapper:
             self._backward.distributed = True
             self._needs_graph |= any(
                 getattr(module, name, False) for name in ("find_unused_parameters", "static_graph")
             )
-        elif method == "forward" and recompute.is_plain_sequence(module):
-            return recompute.run_in_order(recompute.grouped(module, math.inf), *args, **kwargs)
+        elif method == "forward" and checkpointing.is_plain_sequence(module):
+            return checkpointing.run_in_order(
+                checkpointing.grouped(module, math.inf), *args, **kwargs
+            )
         return function(*args, **kwargs)
 
-    def _fit(self, call: Call) -> tuple[Any, bool]:
-        anatomy, fitter = call.anatomy, self.fitter
-        if any(type(tensor) is lazy.Lazy for tensor in call.tensors):
-            call.bind(lazy.real(call.leaves))
+    def _record_and_run(self, call: Call) -> tuple[Any, bool]:
+        anatomy, runner = call.anatomy, self.runner
+        if any(type(tensor) is microbatch.Lazy for tensor in call.tensors):
+            call.bind(microbatch.materialize(call.leaves))
         if id(call.module) not in self.models:
             self.models[id(call.module)] = weakref.ref(call.module)
         if anatomy.sharded or not self._splits or (call.tree and call.tree.has_cache):
             return self._hands_off(call), False
-        site, margin = fitter.planning.site(call), self.tape.margin
+        site, margin = self.planner.site(call), self.tape.margin
         margin.is_moot |= site.pressed and call.settings.grad
         self._remember(call)
         entry = ModelCall(call, site, self.journal.steps, margin)
         if self.journal.waiting and not self.tape.waiting():
             self.journal.flush()
-        if site.pressed and callers.inside_checkpoint():
+        if site.pressed and capture.inside_checkpoint():
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                result, plan = fitter.run(call, site, Hints(defer=False, real=True))
+                result, plan = runner.run(call, site, Hints(defer=False, real=True))
         elif self._needs_graph and site.pressed:
-            result, plan = fitter.run(call, site, Hints(defer=False, real=True))
+            result, plan = runner.run(call, site, Hints(defer=False, real=True))
         else:
-            result, plan = fitter.run(call, site)
+            result, plan = runner.run(call, site)
         # The user's checkpoint could not recompute this, so the backward starts from the tape.
-        entry.dropped = site.pressed and callers.inside_checkpoint()
+        entry.dropped = site.pressed and capture.inside_checkpoint()
         results = entry.finish(result, plan)
         large = False
-        if call.settings.grad and tape.attach(entry, results, entry.since):
+        if call.settings.grad and recording.attach(entry, results, entry.since):
             entry.keep_changed_inputs()
             call.snapshot.offload(unless=margin.allows)
             self.tape.add(entry)
         else:
             site.succeeded()
-            large = any(type(t) is lazy.Lazy or t.numel() * 4 > _LARGE_OUTPUT for t in results)
+            large = any(
+                type(t) is microbatch.Lazy or t.numel() * 4 > _LARGE_OUTPUT for t in results
+            )
         call.bind([])
         return result, large
 
@@ -192,9 +209,9 @@ class Session:
             if not is_oom(error):
                 raise
             self.journal.oom(error, "forward", call.name)
-            self.rescue.cause = error
+            self.recovery.cause = error
             forget(error)
-        self.rescue.relieve(graph.Freed())
+        self._activations.free_waiting(graph.Freed())
         return call.remember(learning)
 
     def _hands_off(self, call: Call) -> Any:
@@ -204,11 +221,11 @@ class Session:
         call.bind([])  # a cache frees its old entries one by one, unless they are held here
         call.args, call.kwargs = args, kwargs
         try:
-            return self.fitter.plainly(call)
+            return self.runner.plainly(call)
         except RuntimeError as error:
             if cached and is_oom(error):
                 self.journal.oom(error, "forward", call.name)
-                refuse(
+                mark_unrecoverable(
                     error,
                     f"{call.name} was given a key-value cache, which a second try would corrupt. "
                     "Generate fewer sequences at a time, or shorter ones.",
@@ -218,40 +235,45 @@ class Session:
     def operate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A tensor operation outside the models. The mode is off while this runs."""
         try:
-            engagement.listener = 0
+            interception.listener = 0
             if function in _HOOKING:
-                args = lazy.real(args)
+                args = microbatch.materialize(args)
                 result = function(*args, **kwargs)
-                tape.watch_hook(function, args[0], result)
+                recording.watch_hook(function, args[0], result)
                 return result
             entry = None
             if torch.is_grad_enabled() and _needs_gradient(args, kwargs) and not _is_capturing():
                 entry = Operation(function, args, kwargs, self.tape.margin)
-            if waiting := self.fitter.waiting:
-                name, operands = getattr(function, "__name__", ""), tree.tensors_in((args, kwargs))
-                if tape.changes_in_place(name, kwargs) or waiting.is_affected_by(name, [*operands]):
-                    self.fitter.settle()
+            if waiting := self.runner.waiting:
+                name, operands = (
+                    getattr(function, "__name__", ""),
+                    pytree.tensors_in((args, kwargs)),
+                )
+                if recording.changes_in_place(name, kwargs) or waiting.is_affected_by(
+                    name, [*operands]
+                ):
+                    self.runner.settle()
             since = internals.next_sequence_number()
             collectives = internals.collectives_so_far()
             try:
                 result = function(*args, **kwargs)
             except RuntimeError as error:
-                result = self._retry(function, args, kwargs, entry, error, collectives)
-            if self.fitter.tail.measuring:
-                self.fitter.tail.note(result)
-            if args and (entry is None or function in tape.THROUGH_DATA):
-                tape.watch_data(function, args[0], result, kwargs)
+                result = self._operation_failed(function, args, kwargs, entry, error, collectives)
+            if self._last_chunk.measuring:
+                self._last_chunk.note(result)
+            if args and (entry is None or function in recording.THROUGH_DATA):
+                self._data.watch(function, args[0], result, kwargs)
             if entry is not None and not entry.released:
                 entry.is_scalar = type(result) is Tensor and not result.dim()
                 if internals.collectives_so_far() != collectives:
                     entry.flaw = "the loss exchanges data with other processes"
-                if tape.attach(entry, entry.results(result, args), since):
+                if recording.attach(entry, entry.results(result, args), since):
                     self.tape.add(entry)
             return result
         finally:
-            engagement.listener = self.thread
+            interception.listener = self.thread
 
-    def _retry(
+    def _operation_failed(
         self,
         function: Any,
         args: Any,
@@ -261,22 +283,22 @@ class Session:
         collectives: int,
     ) -> Any:
         name = getattr(function, "__name__", "")
-        impure = tape.changes_in_place(name, kwargs) or name.startswith(("_foreach", "_fused"))
+        impure = recording.changes_in_place(name, kwargs) or name.startswith(("_foreach", "_fused"))
         if not is_oom(error) or impure or internals.collectives_so_far() != collectives:
             raise error
-        if entry is None and (result := in_cuts(function, args, kwargs)) is not None:
+        if entry is None and (result := in_chunks(function, args, kwargs)) is not None:
             self.journal.oom(error, "loss")
             return result
-        operands = list(tree.tensors_in((args, kwargs)))
-        return self.rescue.operation(lambda: function(*args, **kwargs), entry, operands, error)
+        operands = list(pytree.tensors_in((args, kwargs)))
+        return self.recovery.operation(lambda: function(*args, **kwargs), entry, operands, error)
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         """`autograd.Function.apply`, which no mode gets to see."""
         if not self._watching:
-            return function(*lazy.real(args), **kwargs)
+            return function(*microbatch.materialize(args), **kwargs)
         try:
             self._pause()
-            args = lazy.real(args)
+            args = microbatch.materialize(args)
             return self.operate(function, args, kwargs)
         finally:
             self._resume(True)
@@ -285,7 +307,7 @@ class Session:
         watching = False
         try:
             self._pause()
-            self.fitter.tail.reach_backward()
+            self._last_chunk.reach_backward()
             result = run(self._backward)
             if self.tape.calls:
                 steps = self.journal.steps
@@ -299,7 +321,7 @@ class Session:
     def backward_inside_a_model(self) -> None:
         call = self.running
         if call is not None and threading.get_ident() == self.thread:
-            if self.fitter.managing and not internals.in_backward():
+            if self.runner.managing and not internals.in_backward():
                 raise RunsBackward
             call.anatomy.is_model = False
             call.trained = True
@@ -328,4 +350,4 @@ def _within(args: Sequence[Any], elements: int) -> bool:
 def _needs_gradient(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if args and type(args[0]) is Tensor and args[0].requires_grad:
         return True
-    return any(tensor.requires_grad for tensor in tree.tensors_in((args, kwargs)))
+    return any(tensor.requires_grad for tensor in pytree.tensors_in((args, kwargs)))

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any
 
-from jupyter_gpu.advice.oom import is_out_of_memory
 from jupyter_gpu.magics.extension import CellRun, Extension
 from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.magics.settings import add_view_options
 from jupyter_gpu.monitor import clock
+from jupyter_gpu.oom import is_out_of_memory
 
 _MANUAL = """Runs the cell under a live view of GPU memory and utilization.
 

@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from jupyter_gpu.advice.oom import is_out_of_memory
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.options import Parser, checked, count
 from jupyter_gpu.monitor.snapshot import free_before_spilling
+from jupyter_gpu.oom import is_out_of_memory
 from jupyter_gpu.units import parse_amount
 
 if TYPE_CHECKING:
-    from jupyter_gpu.fitting.fit import Engine
+    from jupyter_gpu.fitting import Engine
 
 _MANUAL = """Trains through out-of-memory errors, in micro-batches with the whole batch's gradient.
 
@@ -27,12 +27,13 @@ The cell needs no changes. Afterwards, %fitbatch tells what was done.
 
 def install(extension: Extension) -> None:
     last: Engine | None = None
+    sites: dict[Any, Any] = {}  # what the cells have learnt, for when they are run again
 
-    def make(line: str, shared: dict[str, Any]) -> _Fitted:
+    def make(line: str, shared: dict[str, Any]) -> _EngineInView:
         nonlocal last
         options = _parser(extension).parse(line)
-        last = _engine(extension, options)
-        return _Fitted(last, Monitored(extension, options, shared))
+        last = _engine(extension, options, sites)
+        return _EngineInView(last, Monitored(extension, options, shared))
 
     def report(line: str) -> None:
         """Tells what the last %%fitbatch cell did."""
@@ -48,7 +49,7 @@ def _note_failure(result: Any) -> None:
     """Now, since another error may have replaced this one by the time `%%fitbatch` is added."""
     error = result and result.error_in_exec
     if is_out_of_memory(error) and "torch" in sys.modules:
-        from jupyter_gpu.fitting.leftovers import note_failure
+        from jupyter_gpu.fitting import note_failure
 
         note_failure(error)
 
@@ -68,13 +69,14 @@ def _parser(extension: Extension) -> Parser:
     return parser
 
 
-def _engine(extension: Extension, options: Namespace) -> Engine:
-    from jupyter_gpu.fitting.fit import Engine, Options  # imports torch
+def _engine(extension: Extension, options: Namespace, sites: dict[Any, Any]) -> Engine:
+    from jupyter_gpu.fitting import Engine, Options, Remembered  # imports torch
 
     shell: Any = extension.shell
+    chosen = Options(options.micro_batch, options.max_memory, options.exact, options.batch_size)
     engine = Engine(
-        Options(options.micro_batch, options.max_memory, options.exact, options.batch_size),
-        cell=extension.cell_magics.source,
+        chosen,
+        Remembered(sites, (extension.cell_magics.source, chosen)),
         on_oom=lambda: extension.sampler.history.mark("oom"),
         spill_guard=free_before_spilling,
     )
@@ -82,7 +84,7 @@ def _engine(extension: Extension, options: Namespace) -> Engine:
     return engine
 
 
-class _Fitted:
+class _EngineInView:
     """The engine inside the view, which stays open while the engine has the cell run again."""
 
     def __init__(self, engine: Engine, monitored: Monitored) -> None:

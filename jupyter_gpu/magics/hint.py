@@ -12,6 +12,7 @@ from typing import Any
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.wrapping import inside_a_cell
 from jupyter_gpu.monitor import torch_counters
+from jupyter_gpu.oom import classify
 from jupyter_gpu.units import format_bytes
 
 _log = logging.getLogger(__name__)
@@ -42,9 +43,9 @@ def _after_cell(extension: Extension, result: Any) -> None:
 
 def _is_unexplained_oom(error: BaseException) -> bool:
     """On the GPU, and not one that `%%fitbatch` has given its own reason for."""
-    from jupyter_gpu.fitting import errors
+    from jupyter_gpu.fitting.utils import errors
 
-    on_gpu = errors.classify(error) in ("retry", "probe") and "CPUAllocator" not in str(error)
+    on_gpu = classify(error) in ("retry", "probe") and "CPUAllocator" not in str(error)
     return on_gpu and not errors.has_tag(error, "counted")
 
 

@@ -13,13 +13,15 @@ import re
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from IPython.core import inputtransformer2, magic
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+
+from jupyter_gpu.patching import Patch
 
 Manager = AbstractContextManager[Any, Any]
 
@@ -53,8 +55,14 @@ class CellMagics:
         self.source = ""  # the code of the cell whose magics are being made
         self._run_nodes: Callable[..., Awaitable[Any]] = shell.run_ast_nodes
         self._show_traceback: Callable[..., None] = shell.showtraceback
-        cleanup.enter_context(_patched(shell, "run_ast_nodes", self._run_ast_nodes))
-        cleanup.enter_context(_patched(shell, "showtraceback", self._showtraceback))
+        # Where someone has wrapped ours in turn, it stays, and passes everything through.
+        for name, new in (
+            ("run_ast_nodes", self._run_ast_nodes),
+            ("showtraceback", self._showtraceback),
+        ):
+            patch = Patch(shell, name, new)
+            cleanup.callback(patch.take_back)
+            patch.apply()
         transforms = shell.input_transformer_manager.line_transforms
         transforms.insert(0, self._mark)
         cleanup.callback(transforms.remove, self._mark)
@@ -227,17 +235,3 @@ def _was_handled(error: BaseException) -> bool:
 def inside_a_cell() -> bool:
     running = InteractiveShell.run_code.__code__
     return any(frame.f_code is running for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-@contextmanager
-def _patched(target: object, name: str, replacement: object) -> Iterator[None]:
-    before = vars(target).get(name)
-    setattr(target, name, replacement)
-    try:
-        yield
-    finally:
-        # Where someone has wrapped ours in turn, it stays, and passes everything through.
-        if vars(target).get(name) is replacement:
-            delattr(target, name)
-            if before is not None:
-                setattr(target, name, before)

@@ -44,7 +44,7 @@ TIME_LIMIT_S = 120
 SLACK_BYTES = 64 * 1024  # random-number states and the like, which a GPU run keeps on the host
 MOST_OOMS = 12
 LIBRARIES = ("transformers", "lightning", "accelerate")
-PRELOADED = ("torch._dynamo", "jupyter_gpu.fitting.fit")
+PRELOADED = ("torch._dynamo", "jupyter_gpu.fitting")
 
 
 @dataclass(frozen=True)

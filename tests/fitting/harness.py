@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
-from jupyter_gpu.fitting import internals
+from jupyter_gpu.fitting.utils import internals
 from tests.support import card
 from tests.support.capped import CappedCpu
 
@@ -93,6 +93,25 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.head(self.blocks(self.first(x * self.scale)).mean(1))
+
+
+class Counted(Net):
+    """Notes the rows of each forward, in a place that the engine does not put back."""
+
+    def __init__(self):
+        super().__init__()
+        seen = []
+        self.note, self.seen = (lambda rows: seen.append(rows)), (lambda: seen)
+
+    def forward(self, x):
+        self.note(len(x))
+        return super().forward(x)
+
+
+def forwards_of(job, **options):
+    job.model.seen().clear()
+    job.step(**options)
+    return list(job.model.seen())
 
 
 class BatchNorm(nn.BatchNorm1d):

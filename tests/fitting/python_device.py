@@ -8,7 +8,7 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map
 
-from jupyter_gpu.fitting import host
+from jupyter_gpu.fitting.utils import host
 
 AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 DEVICE = "pydev:0"

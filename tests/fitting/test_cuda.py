@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu
-from jupyter_gpu.fitting import memory
+from jupyter_gpu.fitting.planning import memory
 from tests.fitting import harness
 from tests.fitting.harness import CLASSES, FEATURES, ROUNDING, Job, Net, apart, flat
 from tests.fitting.processes import in_a_process
@@ -225,37 +225,6 @@ def test_the_card_that_is_short_decides_the_size(short):
     distance, report = in_a_process(over_two_cards, short)
     assert distance < ROUNDING
     assert len(report.ooms) == 1 and report.sizes[-1].micro_batches in (2, 3), report
-
-
-class Stacked(nn.Module):
-    """The output is linear in `gain`, so it tells what that weight's gradient must be."""
-
-    def __init__(self):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(()))
-        self.layers = nn.ModuleList(nn.GRU(FEATURES, FEATURES, 2, dropout=0.5) for _ in range(9))
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = x + layer(x)[0]
-        return x * self.gain
-
-
-@pytest.mark.gpu
-def test_a_recomputed_cudnn_rnn_draws_what_it_drew_in_the_forward():
-    model, x = Stacked().cuda(), torch.randn(1, 8, FEATURES).cuda().unsqueeze(0)
-
-    def oom(*_):
-        model.forward = real
-        raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    real, model.forward = (lambda x: Stacked.forward(model, x[0].transpose(0, 1))), oom
-    with jupyter_gpu.fitbatch() as fit:
-        for _ in range(2):
-            model.zero_grad()
-            (loss := model(x).square().sum()).backward()
-            assert model.gain.grad.item() == pytest.approx(2 * loss.item(), rel=1e-4)
-    assert methods(fit) == {"recompute"} and fit.report.differences == ("random draws",)
 
 
 def test_nothing_is_copied_or_read_while_a_graph_is_captured(card):

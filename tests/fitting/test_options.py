@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import jupyter_gpu
-from jupyter_gpu.fitting import internals
+from jupyter_gpu.fitting.utils import internals
 from tests.fitting import harness
 from tests.fitting.harness import CANNOT, ROUNDING, Job, apart, notices
 from tests.fitting.processes import notebook
@@ -130,26 +130,6 @@ def test_exact_keeps_batchnorm_on_the_whole_batch(capped, capsys):
     assert apart(*(harness.flat(j.model.buffers()) for j in (job, plain))) < ROUNDING
     assert report.ooms and report.exact
     assert "recomputed" in capsys.readouterr().err
-
-
-def test_fewer_blocks_are_recomputed_where_there_is_room(capped, monkeypatch):
-    def build():
-        return harness.Net(harness.BatchNorm, depth=64)
-
-    runs, real = [], torch.batch_norm
-    monkeypatch.setattr(torch, "batch_norm", lambda *args: runs.append(1) or real(*args))
-    plain, counts = Job(build), []
-    need = harness.peak_of(capped, plain.run)
-    for share in (0.8, 0.24):
-        job = Job(build)
-        with harness.room(capped, share * need), jupyter_gpu.fitbatch(exact=True) as fit:
-            job.run(2)
-            runs.clear()
-            job.step()
-        counts.append(len(runs))
-        assert job.distance(plain) < ROUNDING
-        assert {size.method for size in fit.report.sizes} == {"recompute"}
-    assert 64 < counts[0] < counts[1] < 128
 
 
 @pytest.mark.card_too

@@ -143,6 +143,53 @@ def test_the_gradient_belongs_to_the_draws_that_the_user_saw(build):
     assert [size.micro_batch for size in fit.report.sizes] == [4]
 
 
+class Stacked(nn.Module):
+    """The output is linear in `gain`, so it tells what that weight's gradient must be."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+        self.layers = nn.ModuleList(nn.GRU(FEATURES, FEATURES, 2, dropout=0.5) for _ in range(9))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)[0]
+        return x * self.gain
+
+
+def test_a_recomputed_cudnn_rnn_draws_what_it_drew_in_the_forward():
+    model, x = Stacked().cuda(), torch.randn(1, 8, FEATURES).cuda().unsqueeze(0)
+
+    def oom(*_):
+        model.forward = real
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    real, model.forward = (lambda x: Stacked.forward(model, x[0].transpose(0, 1))), oom
+    with jupyter_gpu.fitbatch() as fit:
+        for _ in range(2):
+            model.zero_grad()
+            (loss := model(x).square().sum()).backward()
+            assert model.gain.grad.item() == pytest.approx(2 * loss.item(), rel=1e-4)
+    assert {size.method for size in fit.report.sizes} == {"recompute"}
+    assert fit.report.differences == ("random draws",)
+
+
+def test_a_step_can_be_captured_as_a_cuda_graph(request):
+    if request.config.getoption("--card"):
+        pytest.skip("the simulated card cannot replay a graph")
+    job = Job(lambda: Gained(harness.with_dropout()), device="cuda:0")
+    with torch.cuda.stream(torch.cuda.Stream()):  # a capture needs a warm-up on a side stream
+        job.model(job.x).sum().backward()
+    torch.cuda.synchronize()
+    job.model.zero_grad()
+    graph = torch.cuda.CUDAGraph()
+    with jupyter_gpu.fitbatch(), torch.cuda.graph(graph):
+        out = job.model(job.x)
+        out.sum().backward()
+    graph.replay()
+    assert apart(harness.flat([job.model.gain.grad]), harness.flat([out.sum(0)])) < ROUNDING
+
+
 @pytest.mark.filterwarnings("error:RNN module weights are not part")
 def test_a_cudnn_rnn_keeps_its_flat_weights(request):
     if request.config.getoption("--card"):

@@ -10,13 +10,13 @@ import numpy as np
 import psutil
 import torch
 
-from jupyter_gpu.advice.oom import is_out_of_memory
 from jupyter_gpu.advice.scale.expression import ScaleError, Step
 from jupyter_gpu.advice.scale.optimizers import OptimizerMemory, optimizer_memory
 from jupyter_gpu.advice.scale.running import run_step
 from jupyter_gpu.advice.scale.sandbox import WeightGuard, borrowed, random_state_kept
 from jupyter_gpu.advice.scale.tracing import Tracer
 from jupyter_gpu.advice.variables import bytes_by_device
+from jupyter_gpu.oom import is_out_of_memory
 
 _LARGEST_BATCH = 2**40
 
@@ -103,7 +103,7 @@ def _trace(
             tracer.timeline.clear()
             run_step(step, inputs, weights, train)
         gradients = bytes_by_device([weight.grad for weight in weights]).total()
-    return tracer.timeline or [tracer.live], gradients
+    return tracer.timeline or [tracer.live.now], gradients
 
 
 def _host_has_room(timelines: dict[int, list[int]], size: int, device: torch.device) -> bool:

@@ -70,4 +70,4 @@ def _dry_step(optimizer: Optimizer, on_gpu: bool) -> tuple[int, int]:
     twin.state = defaultdict(dict)
     with Tracer() as tracer:
         twin.step()
-    return tracer.live, 0 if fused else max(tracer.timeline, default=0) - tracer.live
+    return tracer.live.now, 0 if fused else max(tracer.timeline, default=0) - tracer.live.now

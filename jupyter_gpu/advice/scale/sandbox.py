@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from jupyter_gpu.advice.scale.expression import tensors_in
+from jupyter_gpu.fitting.utils import internals, modes, rng
+from jupyter_gpu.patching import Undo
 
-_REGISTRIES = ("_parameters", "_buffers")
 
-
-@contextlib.contextmanager
-def random_state_kept(gpus: Iterable[int] = ()) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=list(gpus)):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def random_state_kept(gpus: Iterable[int] = ()) -> Undo:
+    cards = [torch.device("cuda", index) for index in gpus]
+    return Undo(rng.RngState(rng.generators(cards)).restore)
 
 
 @contextlib.contextmanager
@@ -51,8 +42,7 @@ def borrowed(
         return twins[id(tensor)]  # type: ignore[no-any-return]
 
     with contextlib.ExitStack() as undo:
-        if "torch._dynamo" in sys.modules:  # each batch size would be compiled anew
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(modes.uncompiled())
         # A model in training mode may hold layers that were frozen on purpose.
         switched = {m for root in roots if not (training and root.training) for m in root.modules()}
         for module in dict.fromkeys(m for root in roots for m in root.modules()):
@@ -61,9 +51,9 @@ def borrowed(
             for name, value in list(state.items()):
                 if isinstance(value, Tensor):
                     state[name] = twin(value)
-                elif type(value) in (list, dict) and name != "_modules":
+                elif type(value) in (list, dict) and name != internals.CHILDREN_KEY:
                     state[name] = value.copy()
-            for registry in (state[name] for name in _REGISTRIES if name in state):
+            for registry in (state[name] for name in internals.TENSOR_KEYS if name in state):
                 for name, tensor in list(registry.items()):
                     if tensor is not None:
                         undo.callback(registry.__setitem__, name, tensor)

@@ -9,10 +9,10 @@ from functools import partial
 
 import torch
 
-from jupyter_gpu.advice.oom import is_out_of_memory
 from jupyter_gpu.advice.scale.expression import Step, map_tensors
 from jupyter_gpu.advice.scale.running import run_step
 from jupyter_gpu.advice.scale.sandbox import borrowed
+from jupyter_gpu.oom import is_out_of_memory
 
 _SECONDS_PER_SIZE = 0.1
 _SECONDS_PER_DEVICE = 5.0

@@ -1,0 +1,76 @@
+"""Looks up the Python stack for the code that an operation or a model call comes from."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from jupyter_gpu.fitting.capture.contents import is_users_module
+
+_READS = "jupyter_gpu.fitting.verify.reads"
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def caller() -> FrameType | None:
+    """The innermost frame that is neither PyTorch's nor the engine's."""
+    ours = ("torch", "jupyter_gpu", "contextlib")
+    # A patched method runs in the globals of the user's module, but its code is the engine's.
+    frames = (f for f in _stack() if not f.f_code.co_filename.endswith("intercept.py"))
+    return next((f for f in frames if _module(f).partition(".")[0] not in ours), None)
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_users_module(_module(frame))
+
+
+def called_by_user() -> bool:
+    frame = caller()
+    return frame is not None and is_users(frame)
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    is_users: bool
+
+
+def reader() -> Line | None:
+    """The line that is reading a tensor through `reads`, unless it is the engine's own."""
+    for frame in _stack():
+        module = _module(frame)
+        if module.partition(".")[0] != "torch" and module not in (__name__, _READS):
+            line = Line(frame.f_code.co_filename, frame.f_lineno, is_users_module(module))
+            return None if module.startswith("jupyter_gpu.") else line
+    return None
+
+
+def inside_checkpoint() -> bool:
+    return any(
+        frame.f_code.co_name == "checkpoint" and _module(frame) == "torch.utils.checkpoint"
+        for frame in _stack()
+    )
+
+
+class Bookmark:
+    """The line of the user's code that is running now."""
+
+    def __init__(self) -> None:
+        self._frame = caller()
+        self._line = self._frame.f_lineno if self._frame else 0
+
+    def is_adjacent(self) -> bool:
+        """Whether that line or the next one is running, so that no statement lay between."""
+        frame, self._frame = self._frame, None
+        return any(f is frame and -1 <= f.f_lineno - self._line <= 1 for f in _stack())

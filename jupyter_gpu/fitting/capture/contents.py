@@ -1,0 +1,133 @@
+"""The contents of lists, dicts, sets and small helper objects that a forward may write to."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterator
+from operator import is_
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+_INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib") + os.sep)
+_MOST_ITEMS = 256  # of a longer list only the end is kept, and of a larger dict only the length
+_LARGEST_ARRAY = 4096
+_MOST_NESTED = 16
+_DEEPEST = 3
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users_module(name: str) -> bool:
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    built_in = name in sys.builtin_module_names or name.partition(".")[0] in (
+        "torch",
+        "jupyter_gpu",
+    )
+    return not built_in and not any(part in path for part in _INSTALLED)
+
+
+def is_users_class(kind: type) -> bool:
+    """Whether the class comes from the notebook or the user's own files."""
+    return is_users_module(kind.__module__)
+
+
+def is_container(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size <= _LARGEST_ARRAY and value.flags.writeable
+    if isinstance(value, list | dict | set | deque | SimpleNamespace):
+        return True
+    return (
+        is_users_class(type(value))
+        and hasattr(value, "__dict__")
+        and not isinstance(value, nn.Module | Tensor | type)
+    )
+
+
+def named_by_methods(kind: type) -> Iterator[tuple[str, Any]]:
+    """The global and enclosed containers that the methods of a user's module mention."""
+    for base in filter(is_users_class, kind.__mro__):
+        for name, method in vars(base).items():
+            method = getattr(method, "__wrapped__", method)
+            if name.startswith("__") or not hasattr(method, "__code__"):
+                continue
+            found = {key: method.__globals__.get(key) for key in method.__code__.co_names}
+            for key, cell in zip(
+                method.__code__.co_freevars, method.__closure__ or (), strict=True
+            ):
+                try:
+                    found[key] = cell.cell_contents
+                except ValueError:  # not assigned yet
+                    continue
+            yield from ((key, value) for key, value in found.items() if is_container(value))
+
+
+class Contents:
+    """What a container and the small ones in it hold now."""
+
+    __slots__ = ("_kept",)
+
+    def __init__(self, container: Any) -> None:
+        self._kept: list[tuple[Any, int, Any]] = []
+        self._keep(container, 0)
+
+    def _keep(self, container: Any, depth: int) -> None:
+        if isinstance(container, np.ndarray):
+            container = np.atleast_1d(container)
+            self._kept.append((container, len(container), container.copy()))
+            return
+        if not isinstance(container, list | dict | set | deque):
+            container = vars(container)
+        items = _items(container)
+        self._kept.append((container, len(container), items))
+        if depth < _DEEPEST and 0 < len(container) <= _MOST_NESTED:
+            for item in items.values() if isinstance(items, dict) else items:
+                if is_container(item):
+                    self._keep(item, depth + 1)
+
+    def changed(self) -> list[Any]:
+        """Copies of the containers that are no longer as they were."""
+        return [
+            _items(container)
+            for container, length, items in self._kept
+            if len(container) != length or not unchanged(_items(container), items)
+        ]
+
+    def restore(self) -> None:
+        for container, length, items in self._kept:
+            if len(container) == length and unchanged(_items(container), items):
+                continue
+            if isinstance(container, np.ndarray):
+                container[...] = items
+            elif isinstance(container, list):
+                container[length - len(items) :] = items
+            elif len(items) == length:
+                container.clear()
+                if isinstance(container, dict):
+                    for key, value in items.items():
+                        container[key] = value
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _items(container: Any) -> Any:
+    if isinstance(container, np.ndarray):
+        return container.copy()
+    if isinstance(container, list):
+        return container[-_MOST_ITEMS:]
+    if len(container) > _MOST_ITEMS:
+        return ()
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def unchanged(now: Any, then: Any) -> bool:
+    if isinstance(now, np.ndarray):
+        return now.tobytes() == bytes(then.tobytes())
+    if isinstance(now, dict) and isinstance(then, dict):
+        now, then = now.values(), then.values()
+    return len(now) == len(then) and all(map(is_, now, then))

@@ -1,0 +1,247 @@
+"""A model's state before a call, so that the call can be made again from the same start."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from operator import methodcaller
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from jupyter_gpu.fitting.capture import contents
+from jupyter_gpu.fitting.capture.anatomy import Anatomy, values_of
+from jupyter_gpu.fitting.capture.contents import Contents, unchanged
+from jupyter_gpu.fitting.utils import host, internals, modes
+from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
+
+_SMALL_BUFFER = 1 << 14  # elements; larger ones are copied only if they were seen to change
+_LARGEST_TRIAL_COPY = 1 << 26  # bytes
+_BULKY = 1 << 14  # bytes
+OUTSIDE = -1  # in place of a module's position, for a global container
+_training = methodcaller("get", "training")
+
+
+class _Released:
+    """Stands for a large tensor attribute that is not kept, since the plain cell would free it."""
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self._name, self.tensor = name, weakref.ref(tensor)
+
+    def _complain(self, *_: object, **__: object) -> NoReturn:
+        raise mark_unrecoverable(
+            None,
+            f"the forward reads self.{self._name}, which the attempt that ran out of memory has "
+            "already overwritten. Start with --micro-batch N.",
+        )
+
+    __getattr__ = __getitem__ = __len__ = __mul__ = __rmul__ = __add__ = _complain
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise mark_unrecoverable(
+            None, "the forward reads a tensor that it has already overwritten."
+        )
+
+
+class Snapshot:
+    """Training flags, weights, hooks, buffers, and the attributes of custom modules."""
+
+    __slots__ = (
+        "_anatomy",
+        "_attributes",
+        "_buffers",
+        "_containers",
+        "_copies",
+        "_flags",
+        "_hooks",
+        "_root",
+        "_trained",
+        "_weights",
+    )
+
+    def __init__(self, root: nn.Module, anatomy: Anatomy, thorough: bool = False) -> None:
+        """With `thorough`, large buffers are copied too, to learn whether they change."""
+        self._root, self._anatomy = root, anatomy
+        self._flags = [vars(root).get("training"), *map(_training, anatomy.inner_attributes)]
+        self._attributes: list[dict[str, Any]] = []
+        self._containers: dict[tuple[int, str], Contents] = {}
+        self._hooks = {id(home): home.copy() for home in filter(None, anatomy.hook_homes)}
+        self._weights = values_of(anatomy.weight_homes)
+        self._trained = [weight is not None and weight.requires_grad for weight in self._weights]
+        self._buffers: list[tuple[Any, str, Tensor | None, int]] = []
+        self._copies: list[tuple[list[Tensor], Tensor]] = []
+        if anatomy.is_custom:
+            self._keep_attributes()
+        if anatomy.buffers:
+            self._keep_buffers(thorough)
+
+    def switches(self) -> tuple[object, ...]:
+        """What may turn a part of the forward on or off: flags, and numbers that are zero."""
+        plain = [
+            value if type(value) in (bool, str) else value == 0
+            for value in values_of(self._attributes)
+            if type(value) in (bool, str, int, float)
+        ]
+        return *self._flags, *self._trained, *plain
+
+    def numbers(self) -> list[float]:
+        """Such as an epoch, with which a part of the forward may begin."""
+        return [x for x in values_of(self._attributes) if type(x) in (int, float) and x == x]
+
+    def _keep_attributes(self) -> None:
+        self._attributes = list(map(dict.copy, self._anatomy.custom_attributes(self._root)))
+        for index, key in self._anatomy.containers:
+            if contents.is_container(container := self._attributes[index].get(key)):
+                self._containers[index, key] = Contents(container)
+        for name, container in self._anatomy.outside.items():
+            self._containers[OUTSIDE, name] = Contents(container)
+        self._release_bulky()
+
+    def _release_bulky(self) -> None:
+        for index, key in self._anatomy.bulky:
+            if isinstance(old := self._attributes[index].get(key), Tensor):
+                self._attributes[index][key] = _Released(key, old)
+
+    def _keep_buffers(self, thorough: bool) -> None:
+        groups = defaultdict(list)
+        for index, home, rests_in_eval in self._anatomy.buffers:
+            if rests_in_eval and self._flags[index] is False:
+                continue
+            for key, buffer in home.items():
+                dense = buffer is not None and host.is_dense(buffer)
+                self._buffers.append((home, key, buffer, internals.version(buffer) if dense else 0))
+                if not dense:
+                    continue
+                if buffer.numel() <= _SMALL_BUFFER:
+                    groups[buffer.device, buffer.dtype].append(buffer)
+                elif index in self._anatomy.moving or (
+                    thorough and buffer.is_floating_point() and buffer.nbytes < _LARGEST_TRIAL_COPY
+                ):
+                    self._copies.append(([buffer], host.copy(buffer).view(-1)))
+        with modes.grad(False):
+            for (device, _), buffers in groups.items():
+                flat = internals.concatenate(buffers)
+                self._copies.append((buffers, host.copy(flat) if device.type == "cpu" else flat))
+
+    def offload(self, unless: Callable[[int], bool]) -> None:
+        """Moves its copies to the host, before the loss and the backward reach the step's peak."""
+        for index, (buffers, flat) in enumerate(self._copies):
+            if not (flat.is_cpu or unless(flat.nbytes)):
+                self._copies[index] = buffers, host.copy(flat)
+
+    def covers(self, tensor: Tensor) -> bool:
+        """Whether `restore` undoes a write to this tensor's memory."""
+        storage = tensor.untyped_storage()
+        return any(b.untyped_storage() is storage for buffers, _ in self._copies for b in buffers)
+
+    def lost_buffer(self) -> str | None:
+        """The name of a buffer that was changed in place and cannot be restored."""
+        for _, key, buffer, version in self._buffers:
+            changed = buffer is not None and host.is_dense(buffer)
+            if changed and internals.version(buffer) != version and not self.covers(buffer):  # type: ignore[arg-type]
+                return key
+        return None
+
+    def restore(self, buffers: bool = True) -> None:
+        everyone = [vars(self._root), *self._anatomy.inner_attributes]
+        for attributes, flag in zip(everyone, self._flags, strict=True):
+            if flag is not None:
+                attributes["training"] = flag
+        for now, then in self._differing().values():
+            for key in now.keys() - then.keys() - {"forward"}:
+                del now[key]
+            now.update({k: _alive(v) for k, v in then.items() if k != "forward"})
+        for container in self._containers.values():
+            container.restore()
+        self._restore_weights()
+        self._restore_hooks()
+        if buffers:
+            self._restore_buffers()
+
+    def _restore_hooks(self) -> None:
+        """A forward may install hooks on its first run, and the user may add some after it."""
+        homes = self._anatomy.hook_homes
+        for home in homes if self._hooks else filter(None, homes):
+            then = self._hooks.get(id(home), {})
+            if (home or then) and not unchanged(home, then):
+                home.clear()
+                home.update(then)
+
+    def _restore_weights(self) -> None:
+        """Which ones there are, as functional_call swaps them, and which of them are frozen."""
+        homes = self._anatomy.weight_homes
+        now = values_of(homes)
+        if len(now) == len(self._weights) and not unchanged(now, self._weights):
+            places = [(home, key) for home in homes for key in home]
+            for (home, key), weight in zip(places, self._weights, strict=True):
+                home[key] = weight
+        for weight, trained in zip(self._weights, self._trained, strict=True):
+            if weight is not None and weight.requires_grad is not trained and weight.is_leaf:
+                weight.requires_grad_(trained)
+
+    def _restore_buffers(self) -> None:
+        for home, key, buffer, _ in self._buffers:
+            if isinstance(home, dict):
+                home[key] = buffer
+        for buffers, flat in self._copies:
+            parts = flat.split([buffer.numel() for buffer in buffers])
+            for buffer, part in zip(buffers, parts, strict=True):
+                if not host.overlaps(buffer):
+                    host.overwrite(buffer, part.view(buffer.shape))
+
+    def _differing(self) -> dict[int, tuple[dict[str, Any], dict[str, Any]]]:
+        """The attributes now and then of each custom module that has changed, by position."""
+        homes = self._anatomy.custom_attributes(self._root)
+        if unchanged(values_of(homes), values_of(self._attributes)):
+            return {}
+        pairs = enumerate(zip(homes, self._attributes, strict=False))
+        return {index: pair for index, pair in pairs if not unchanged(*pair)}
+
+    def changes(self) -> dict[tuple[int, str], Any]:
+        """The new value of each attribute that was set, or container that was filled, since."""
+        found: dict[tuple[int, str], Any] = {}
+        if not self._attributes:
+            return found
+        for index, (new, old) in self._differing().items():
+            for key, value in new.items():
+                if key != "forward" and (key not in old or _alive(old[key]) is not value):
+                    found[index, key] = value
+        for place, container in self._containers.items():
+            if changed := container.changed():
+                found.setdefault(place, changed)
+        return found
+
+    def buffers_now(self) -> Iterator[tuple[str, Tensor]]:
+        for home, key, *_ in self._buffers:
+            if (buffer := home[key]) is not None:
+                yield key, buffer
+
+    def learn(self, changes: dict[tuple[int, str], Any], thorough: bool) -> None:
+        """After a call: notes what later snapshots must copy, and what they must not hold."""
+        anatomy = self._anatomy
+        for place, value in changes.items():
+            if isinstance(value, Tensor) and host.is_dense(value) and value.nbytes > _BULKY:
+                anatomy.bulky.add(place)
+            elif contents.is_container(value) and place not in self._containers:
+                anatomy.containers.append(place)
+        if changes:
+            self._release_bulky()
+        if not thorough:
+            return
+        for buffers, flat in self._copies:
+            large = buffers[0]
+            if large.numel() > _SMALL_BUFFER and not torch.equal(host.copy(large).view(-1), flat):
+                anatomy.moving.update(
+                    index
+                    for index, home, _ in anatomy.buffers
+                    if any(buffer is large for buffer in home.values())
+                )
+
+
+def _alive(value: Any) -> Any:
+    if type(value) is _Released and (tensor := value.tensor()) is not None:
+        return tensor
+    return value

@@ -1,0 +1,296 @@
+"""A model call as a job that runs in micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting import batching, capture, planning, verify
+from jupyter_gpu.fitting.batching import Chunk, Formula, OutDim, Result, Term, evaluate, fingerprint
+from jupyter_gpu.fitting.capture import Call, Snapshot
+from jupyter_gpu.fitting.microbatch.context import Context
+from jupyter_gpu.fitting.microbatch.job import ChunkRun, Job
+from jupyter_gpu.fitting.planning import MicroBatch, Role, Site, Strategy
+from jupyter_gpu.fitting.utils import errors, graph, host, internals, modes, pytree, rng, tolerances
+from jupyter_gpu.fitting.utils.errors import CannotSplit, is_oom, mark_unrecoverable, on_a_chunk
+from jupyter_gpu.fitting.utils.logs import log
+from jupyter_gpu.fitting.utils.rng import RngState
+from jupyter_gpu.fitting.verify import BRANCHES, check_branches
+from jupyter_gpu.oom import clear_frames
+from jupyter_gpu.patching import Undo
+
+_MOST_FOR_A_SUBMODULE = 1  # retries in a backward; more seldom help, as the cause lies outside it
+
+
+class Split(Job):
+    """Its outputs are the call's tensors, each built-in loss's total and count, then statistics."""
+
+    def __init__(self, call: Call, site: Site, plan: MicroBatch, context: Context) -> None:
+        sizes = {plan.batch_size, *(chunk.size for chunk in plan.chunks)}
+        if plan.spec.thresholds and not plan.spec.thresholds.cover(call, sizes):
+            raise CannotSplit(BRANCHES)
+        self.call, self.site, self.plan, self.spec = call, site, plan, plan.spec
+        self.name, self.eps, self.chunks = call.name, plan.spec.eps, plan.chunks
+        self.inputs, self.dims = call.inputs(), list(plan.spec.in_dims.dims)
+        self.weights, self.wanted = call.weights, context.wanted
+        if plan.spec.leaves is not None:
+            self.lasting = plan.spec.leaves | set(map(id, call.weights))
+        self.drew = False
+        self._setbacks = 0  # OOMs in its replay
+        self.head: ChunkRun | None = None  # the first micro-batch, if it has run ahead
+        self._context = context
+        self._statistics = call.running_statistics()
+        self._writes: list[bool] | None = None
+        self._rng_state: dict[Chunk, RngState] = {}
+        self._paths: dict[Chunk, verify.Path] = {}
+        self._state: dict[tuple[int, str], object] = {}
+        self._first: Result | None = None  # without its tensors
+        self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
+        self._watched += [] if call.renormalizes() else call.weights
+        self._versions = list(map(internals.version, self._watched))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether other micro-batches would give the same outputs."""
+        return not (self.drew or self.spec.random or self.spec.batchnorm)
+
+    def on_chunk(self, chunk: Chunk) -> ChunkRun:
+        head, self.head = self.head, None
+        return head or super().on_chunk(chunk)
+
+    def run(self, inputs: list[Any], chunk: Chunk) -> list[Tensor]:
+        call, spec = self.call, self.spec
+        call.snapshot.restore()
+        before = self._buffers()
+        rng_state = self._rng_state.setdefault(chunk, RngState(call.rng_state.sources))
+        rng_state.restore()  # also in the first pass: see Call.has_cudnn_dropout
+        eager: AbstractContextManager[Any] = modes.uncompiled() if spec.terms else nullcontext()
+        with (
+            call.settings.applied(),
+            eager,
+            self._context.surroundings(call, self.plan),
+            self._recording(chunk),
+            on_a_chunk(),
+        ):
+            result = evaluate(call, inputs, spec.in_dims, id if spec.terms else None)
+        self._check_writes(before)
+        self.drew = self.drew or rng_state.moved()
+        self._check_state()
+        self._check(result)
+        outputs = [result.leaves[index] for index in self._kept]
+        outputs += [part for term in result.terms for part in (term.total, term.divisor)]
+        return outputs + [buffer * (chunk.size / chunk.samples) for buffer in self._statistics]
+
+    def _recording(self, chunk: Chunk) -> AbstractContextManager[Any]:
+        if chunk in self._paths or not self.call.anatomy.is_custom:
+            return nullcontext()
+        return verify.recorded(self._paths.setdefault(chunk, {}))
+
+    def check_branches(self) -> None:
+        """After the first pass."""
+        if self._paths:
+            paths = {chunk: self._paths[chunk] for chunk in self.chunks}
+            with on_a_chunk():
+                check_branches(
+                    self.call, self.spec, paths, self.site.proofs.vouched, self.drop_last
+                )
+
+    def _check_state(self) -> None:
+        """The last micro-batch's state is the one that stays, so all must leave the same."""
+        changes = self.call.snapshot.changes()
+        if unforeseen := changes.keys() - self.spec.state:
+            raise CannotSplit(f"its forward sets {min(unforeseen)[1]!r}")
+        for place, value in changes.items():
+            parts = pytree.Tree(value)
+            found = parts.spec, [x for x in parts.leaves if not isinstance(x, Tensor)]
+            if not pytree.same(self._state.setdefault(place, found), found):
+                raise CannotSplit(f"its forward sets {place[1]!r} from the batch")
+
+    def _buffers(self) -> list[tuple[Tensor, int]]:
+        custom = self.call.snapshot.buffers_now() if self.call.anatomy.is_custom else ()
+        return [(buffer, internals.version(buffer)) for _, buffer in custom]
+
+    def _check_writes(self, before: list[tuple[Tensor, int]]) -> None:
+        """All micro-batches start from the same buffers, and must change them in the same way."""
+        pairs = zip(self._buffers(), before, strict=False)
+        writes = [new is not old or now != then for (new, now), (old, then) in pairs]
+        if self._writes not in (None, writes):
+            raise CannotSplit("its forward changes a buffer for some samples only")
+        self._writes = writes
+
+    def _check(self, result: Result) -> None:
+        out_dims = self.spec.out_dims
+        if self._first is None:
+            leaves = [None if isinstance(x, Tensor) else x for x in result.leaves]
+            terms = [term._replace(total=None, divisor=None) for term in result.terms]  # type: ignore[arg-type]
+            self._first, self._formulas = (
+                Result(result.spec, leaves, terms),
+                result.formulas(),
+            )
+            self._kept = [i for i, x in enumerate(leaves) if x is None and not self._formulas[i]]
+            kept: list[Any] = [out_dims[index] for index in self._kept if index < len(out_dims)]
+            extra: list[OutDim] = ["total"] * (2 * len(terms) + len(self._statistics))
+            self.out_dims = kept + extra
+        if not (
+            len(result.terms) == self.spec.terms
+            and [isinstance(r, Formula) for r in out_dims] == list(map(bool, self._formulas))
+            and pytree.same(result.spec, self._first.spec)
+            and pytree.same(result.formulas(), self._formulas)
+        ):
+            raise CannotSplit("what it returns differs in kind between micro-batches")
+
+    @property
+    def output_count(self) -> int:
+        return len(self._kept)
+
+    def early_grad_output(self) -> Tensor | float | None:
+        """The gradient to expect for a loss's total, or None if it is not to be taken early."""
+        if not self.plan.early:
+            return None
+        known = self.site.one_pass.take_early()
+        return known if known is not None or self.spec.float16 else 1 / self.plan.batch_size
+
+    def differentiated(self, grad_outputs: dict[int, Tensor]) -> None:
+        if self.spec.terms == 1:
+            self.note_grad_outputs(grad_outputs, self.output_count)
+
+    def note_grad_outputs(self, grad_outputs: dict[int, Tensor], total: int) -> bool:
+        alone = list(grad_outputs) == [total] and not torch.is_grad_enabled()
+        known = grad_outputs[total].detach() if alone and self.spec.float16 else None
+        self.site.one_pass.backward_started(alone, known)
+        return alone
+
+    def commit(self, values: dict[int, Tensor]) -> None:
+        """Running statistics advance once, by the mean of what each micro-batch would do."""
+        first = self.output_count + 2 * self.spec.terms
+        for index, buffer in enumerate(self._statistics, first):
+            host.overwrite(buffer, values.pop(index))
+
+    def record(self) -> None:
+        planning.ran_split(self._context.journal, self.call, self.site, self.plan, self.drew)
+
+    def assemble(self, output: Callable[[int], Tensor]) -> Any:
+        """The call's result, around the job's outputs."""
+        assert self._first
+        leaves, first = list(self._first.leaves), self.output_count
+        for index, position in enumerate(self._kept):
+            leaves[position] = output(index)
+        terms = [
+            Term(output(first + 2 * i), output(first + 2 * i + 1), term.mean, term.dtype)
+            for i, term in enumerate(self._first.terms)
+        ]
+        for position, formula in enumerate(self._formulas):
+            if formula:
+                leaves[position] = formula.evaluate(terms, self.inputs)
+        return pytree.build(self._first.spec, leaves)
+
+    def outputs_in(self, result: Any) -> list[Tensor] | None:
+        """The job's outputs in the result of a whole call, unless that is of another kind."""
+        assert self._first
+        found = pytree.Tree(result)
+        if pytree.same(found.spec, self._first.spec):
+            return [found.leaves[position] for position in self._kept]
+        return None
+
+    def pause(self) -> None:
+        """After the first micro-batch has run ahead: notes what the others must find unchanged."""
+        self._paused = RngState(self.call.rng_state.sources), capture.Bookmark()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """The other micro-batches draw on from the first, whatever seed has been set meanwhile."""
+        rng_state, bookmark = self._paused
+        with Undo(RngState(rng_state.sources).restore if rng_state.moved() else lambda: None):
+            if not bookmark.is_adjacent():
+                self._check_head()
+            rng_state.restore()
+            yield
+
+    def _check_head(self) -> None:
+        """Python may have changed anything that the forward reads, so some samples run again."""
+        head, chunk = self.head, self.chunks[0]
+        if head is None or len(self.chunks) == 1:
+            return
+        few = chunk._replace(stop=min(chunk.stop, 2)) if self.is_exact else chunk
+        try:
+            with self.call.aside():
+                again = super().on_chunk(few).outputs
+        except (RuntimeError, CannotSplit) as error:
+            if isinstance(error, RuntimeError) and not is_oom(error):
+                raise
+            clear_frames(error)
+            return
+        for out_dim, then, now in zip(
+            self.out_dims[: self.output_count], head.outputs, again, strict=False
+        ):
+            assert isinstance(out_dim, int)
+            then = batching.take(then, out_dim, few._replace(samples=chunk.size))
+            marks = fingerprint(now, out_dim, few), fingerprint(then, out_dim, few)
+            if then.is_floating_point() and not tolerances.agree(*marks, self.eps, slack=4):
+                raise mark_unrecoverable(
+                    None,
+                    f"something that {self.name} reads was changed between its forward and the "
+                    "loss. Compute the loss first.",
+                )
+
+    def is_affected_by(self, name: str, operands: list[Tensor]) -> bool:
+        """Whether the other micro-batches must run before an operation that is not in place."""
+        if name in ("__set__", "requires_grad_"):
+            return True
+        if (self.drew or self.spec.random) and rng.may_draw(name):
+            return True
+        buffers = [buffer for _, buffer in self.call.snapshot.buffers_now()]
+        return any(operand is buffer for buffer in buffers for operand in operands)
+
+    def check_unchanged(self) -> None:
+        if list(map(internals.version, self._watched)) != self._versions:
+            raise mark_unrecoverable(
+                None,
+                f"a weight or an input of {self.name} was changed in place between its forward "
+                "and the backward, so the forward cannot be run again. Change it after backward().",
+            )
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.check_unchanged()
+        with self.call.aside():
+            yield
+
+    def as_it_is(self) -> Undo:
+        self.check_unchanged()
+        return Undo(Snapshot(self.call.module, self.call.anatomy).restore)
+
+    def drop_last(self, for_good: bool = False) -> bool:
+        dropped = super().drop_last()
+        if dropped and for_good:
+            self.site.last_chunk_was_in_the_way()
+        return dropped
+
+    def recover(self, error: BaseException) -> bool:
+        context, call, plan = self._context, self.call, self.plan
+        context.journal.oom(error, "backward", self.name)
+        errors.tag(error, "replay")
+        freed = graph.Freed()
+        planning.release(error, None, freed)
+        if context.last_chunk.let_go(for_good=True):  # a later call's, for another backward
+            return True
+        shortage = context.planner.shortage(error, freed, call)
+        smaller = context.planner.replay_failed(call, self.site, plan, shortage)
+        if not self.is_exact:  # other micro-batches would not be the forward that the user saw
+            self.plan = replace(plan, early=False, strategy=Strategy.OFFLOAD)
+            return plan.strategy is not Strategy.OFFLOAD
+        self._setbacks += 1
+        if plan.role is Role.SUBMODULE and (self._setbacks > _MOST_FOR_A_SUBMODULE or not smaller):
+            return False  # it is the rest of the model that leaves no room
+        if not smaller:
+            mark_unrecoverable(error, planning.exhausted(call, plan))
+            return False
+        log.debug("The replay of %s goes on with %s", self.name, smaller)
+        self.plan, self.chunks = smaller, smaller.chunks
+        planning.announce(context.journal, call, self.site, smaller, self.drew)
+        return True

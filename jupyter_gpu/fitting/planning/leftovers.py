@@ -1,0 +1,130 @@
+"""Clears away what an earlier cell's failed step has left.
+
+A cell usually gets `%%fitbatch` because it has just run out of memory. Its traceback then keeps the
+variables of every function that the error passed through, and the loop's own variables, such as
+`loss`, keep the rest of the graph. Together that is most of the card. An interrupt leaves as much,
+and a typo may have become the last error since.
+
+So after an error of any kind, every graph that is alive as the cell starts is suspect. It is left
+alone until memory runs out, because the cell might go on from it. For the same reason its
+activations then move to the host, and are dropped only where that has too little room. The frames
+of an OOM are emptied at once, since only a debugger can miss them.
+
+A backward that ran out of memory has also given some weights a gradient and others none. A loop
+that calls `zero_grad()` last would add to those, so they are cleared.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import traceback
+import weakref
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jupyter_gpu.fitting.planning import memory
+from jupyter_gpu.fitting.utils import errors, graph, host, internals, pytree
+from jupyter_gpu.fitting.utils.journal import say
+from jupyter_gpu.oom import classify, clear_frames
+
+_SHARE_OF_HOST = 0.25  # of its free memory
+_unfinished: Any = WeakIdKeyDictionary()  # for such a gradient, its weight and its version
+
+
+def note_failure(error: BaseException) -> None:
+    """While the error still has its frames: notes the gradients of a backward that it cut short."""
+    if classify(error) == "never":
+        return
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "backward" and frame.f_globals is vars(torch.autograd):
+            for leaf in graph.leaves_of(pytree.tensors_in(frame.f_locals.get("tensors"))):
+                if leaf.grad is not None and leaf.grad not in _unfinished:
+                    _unfinished[leaf.grad] = weakref.ref(leaf), internals.version(leaf.grad)
+
+
+def _clear_unfinished() -> None:
+    """Those that nobody has replaced, zeroed or added to since."""
+    stale = [
+        weight
+        for gradient, (leaf, version) in list(_unfinished.items())
+        if (weight := leaf()) is not None
+        if weight.grad is gradient and internals.version(gradient) == version
+    ]
+    _unfinished.clear()
+    for weight in stale:
+        weight.grad = None
+    if stale:
+        say("an earlier backward ran out of memory half way, so its gradients have been cleared.")
+
+
+class Leftovers:
+    """Made as a cell starts."""
+
+    def __init__(self) -> None:
+        self._roots: list[weakref.ref[Tensor]] = []  # of the suspect graphs
+        self._due, self.may_hold_memory = True, False
+        error = _last_error()
+        if error is not None and not errors.has_tag(error, "seen"):
+            errors.tag(error, "seen")
+            note_failure(error)
+            if classify(error) != "never":
+                clear_frames(error)
+            gc.collect()
+            memory.empty_cache()  # or whatever comes first would pin the failed step's blocks
+            self._roots = [weakref.ref(tensor) for tensor in _tensors_with_a_graph()]
+            self.may_hold_memory = bool(self._roots)
+        _clear_unfinished()
+
+    def free(self) -> int:
+        """At the first OOM. Returns the bytes that came back, as far as they can be counted."""
+        if not self._due:
+            return 0
+        self._due, freed, before = False, graph.Freed(), _allocated()
+        if error := _last_error():
+            memory.release(error, None, freed)
+        gc.collect()
+        roots, self._roots = self._roots, []
+        _offload([tensor for root in roots if (tensor := root()) is not None], freed)
+        memory.empty_cache()
+        return max(before - _allocated(), freed.total())
+
+
+def _last_error() -> BaseException | None:
+    """IPython and Python's own prompt both keep it here."""
+    error = getattr(sys, "last_value", None)
+    return error if isinstance(error, BaseException) else None
+
+
+def _tensors_with_a_graph() -> list[Tensor]:
+    with internals.as_plain_tensors():
+        return [x for x in gc.get_objects() if issubclass(type(x), Tensor) and x.grad_fn]
+
+
+def _offload(roots: list[Tensor], freed: graph.Freed) -> None:
+    """Oldest first, since a graph that is still wanted was made before the step that failed."""
+    hooks, left = host.OffloadSaved(), _SHARE_OF_HOST * psutil.virtual_memory().available
+
+    def pack(tensor: Tensor) -> Any:
+        nonlocal left
+        freed.note(tensor)
+        left -= 0 if host.is_weight(tensor) else tensor.numel() * tensor.element_size()
+        return hooks.pack_hook(tensor) if left > 0 else None
+
+    def unpack(kept: Any) -> Tensor:
+        if kept is None:
+            raise graph.Dropped
+        return hooks.unpack_hook(kept)
+
+    with internals.as_plain_tensors():
+        for node in sorted(graph.walk(t.grad_fn for t in roots), key=internals.sequence_number):
+            internals.replace_saved(node, pack, unpack)
+
+
+def _allocated() -> int:
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return sum(map(torch.cuda.memory_allocated, cards))

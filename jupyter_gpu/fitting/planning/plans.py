@@ -1,0 +1,116 @@
+"""The ways in which one call can be run."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jupyter_gpu.fitting.batching import Chunk
+from jupyter_gpu.fitting.utils.errors import Reason, Why
+from jupyter_gpu.fitting.verify import Proof
+
+
+class Strategy(enum.Enum):
+    """How a forward saves memory, besides having fewer samples."""
+
+    NONE = "keeps its activations"
+    CHECKPOINT = "checkpointed"
+    OFFLOAD = "activations offloaded"
+
+
+class Role(enum.Enum):
+    """What the caller can be handed."""
+
+    MODEL = enum.auto()  # an outermost call, which may return placeholders
+    REAL_OUTPUTS = enum.auto()  # an outermost call whose caller looks at the graph
+    SUBMODULE = enum.auto()  # called by a forward that runs whole
+
+
+@dataclass(frozen=True)
+class Plain:
+    """As if the engine were not there."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """In `chunks`, one after another."""
+
+    spec: Proof = field(repr=False)
+    chunks: list[Chunk]
+    work: int
+    role: Role
+    strategy: Strategy  # within each micro-batch
+    early: bool  # take the gradient in the first pass
+    offload_outputs: bool  # join the outputs on the host
+    last: bool  # no plan that needs less is left
+
+    @property
+    def batch_size(self) -> int:
+        return self.chunks[0].samples
+
+    @property
+    def size(self) -> int:
+        return max(chunk.size for chunk in self.chunks)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """On the whole batch, since it cannot be split."""
+
+    why: Why
+    work: int
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Submodules(Whole):
+    """The forward's own code sees the whole batch, and each module that it calls gets a plan."""
+
+    offload: bool = False  # what that code saves for the backward
+
+
+@dataclass(frozen=True)
+class Checkpoint(Whole):
+    """Blocks of layers keep only their inputs, and are recomputed in the backward."""
+
+    kept: float = 0  # the share of the layers, at the end, that keep their activations
+
+
+@dataclass(frozen=True)
+class Offload(Whole):
+    """Activations wait in host memory."""
+
+
+Plan = Plain | MicroBatch | Submodules | Checkpoint | Offload
+PLAIN = Plain()
+
+
+def strategy_of(plan: Plan) -> Strategy:
+    match plan:
+        case MicroBatch():
+            return plan.strategy
+        case Checkpoint():
+            return Strategy.CHECKPOINT
+        case Offload() | Submodules(offload=True):
+            return Strategy.OFFLOAD
+    return Strategy.NONE
+
+
+def is_stopgap(plan: Plan) -> bool:
+    """Whether it runs whole for one step only, to repeat the draws that the user has seen."""
+    return isinstance(plan, Whole) and plan.why.reason is Reason.SAME_DRAWS
+
+
+class Hints(NamedTuple):
+    """What a caller of the runner knows, and the planner cannot."""
+
+    lean: bool = False  # keep no activations, even if they would fit
+    defer: bool | None = None  # whether to return placeholders; None leaves it to experience
+    real: bool = False  # never return placeholders
+    whole: Strategy | None = None  # for a call that a split would change: run it whole, and so
+    parent: Any = None  # the Site of the call that this one is a submodule of
+
+    @property
+    def role(self) -> Role:
+        return Role.SUBMODULE if self.parent else Role.REAL_OUTPUTS if self.real else Role.MODEL

@@ -1,0 +1,165 @@
+"""One model in one use, and the micro-batches that follow from what is known about it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field, replace
+
+from jupyter_gpu.fitting.batching import chunks_of, even_chunks
+from jupyter_gpu.fitting.planning.memory import Shortage
+from jupyter_gpu.fitting.planning.memory_model import MemoryModel
+from jupyter_gpu.fitting.planning.one_pass import OnePass, Use
+from jupyter_gpu.fitting.planning.plans import MicroBatch, Role, Strategy, Whole
+from jupyter_gpu.fitting.planning.proofs import Proofs
+from jupyter_gpu.fitting.utils.logs import log
+from jupyter_gpu.fitting.verify import Proof
+
+_WITHIN_A_SPLIT = Strategy.NONE, Strategy.CHECKPOINT, Strategy.OFFLOAD
+_MOST_LOSS_RETRIES = 2
+
+
+@dataclass(eq=False)
+class Site:
+    """A model in training or in evaluation, entered through one method.
+
+    Code outside this package reads it, and tells it what happened through its methods.
+    """
+
+    asked: int | None = None  # --micro-batch
+    memory: MemoryModel = field(default_factory=MemoryModel)
+    stage: int = 0  # how far it has got among the strategies
+    least: int = 1  # samples in a micro-batch
+    offloads_outputs: bool = False
+    one_pass: OnePass = field(default_factory=OnePass)
+    proofs: Proofs = field(default_factory=Proofs)
+    gave_up: bool = False
+    _may_keep_last: bool = True
+    _loss_bytes: float | None = None  # per unit of work, between the last forward and its backward
+    _loss_retries: int = 0  # in this step
+    _backwards: int = 0
+
+    @property
+    def pressed(self) -> bool:
+        """Whether its calls need a plan."""
+        return self.memory.too_big < math.inf or self.asked is not None
+
+    def lessons(self) -> Site:
+        """What is worth knowing at the start of another run of the cell."""
+        return Site(self.asked, replace(self.memory), self.stage, self.least, self.offloads_outputs)
+
+    def succeeded(self) -> None:
+        self.memory.succeeded()
+        self._loss_retries = 0
+
+    def count_backward(self) -> int:
+        self._backwards += 1
+        return self._backwards
+
+    def offload_outputs(self) -> bool:
+        """From now on. Returns whether that is new."""
+        was, self.offloads_outputs = self.offloads_outputs, True
+        return not was
+
+    def may_retry_loss(self) -> bool:
+        self._loss_retries += 1
+        return self._loss_retries <= _MOST_LOSS_RETRIES
+
+    def grow(self, room: int) -> None:
+        if factor := self.memory.grow(room):
+            log.debug("The room has grown %.2f times, to %d bytes", factor, room)
+            self.stage, self.offloads_outputs = max(0, self.stage - int(math.log2(factor))), False
+
+    def split(
+        self, spec: Proof, count: int, work: int, role: Role, trained: bool, counted: bool
+    ) -> MicroBatch:
+        """The fewest micro-batches of `count` samples that should fit."""
+        self.memory.calibrate(spec.cost, counted)
+        size = functools.partial(self._largest_size, spec, count, work, trained, counted)
+        offload = role is Role.MODEL and not counted
+        crowd = self.memory.outputs_crowd(spec.cost, work, 0.5)
+        if offload and not (self.offloads_outputs or crowd):  # only if it saves micro-batches
+            kept, offloaded = (math.ceil(count / size(False, each)) for each in (False, True))
+            offload = kept > max(offloaded + 1, 1.25 * offloaded)
+        early = self.one_pass.early is Use.ON and trained and spec.linear and spec.terms < 2
+        early = early and bool(spec.terms or self.one_pass.defer is Use.ON or offload)
+        early = early and size(True, offload) >= size(False, offload) / 2
+        fitting, least = size(early, offload), self._least(spec)
+        if self.asked is not None and self.asked <= fitting:
+            chunks = chunks_of(count, self.asked, least)
+        else:
+            chunks = even_chunks(count, fitting, least)
+        strategies = _WITHIN_A_SPLIT[: None if trained and role is not Role.SUBMODULE else 1]
+        smallest = len(chunks) == count // least
+        stage = min(self.stage, len(strategies) - 1) if smallest else 0
+        last = smallest and stage == len(strategies) - 1
+        return MicroBatch(spec, chunks, work, role, strategies[stage], early, offload, last)
+
+    def _least(self, spec: Proof) -> int:
+        return max(self.least, 2 if spec.batchnorm else 1)
+
+    def _largest_size(
+        self,
+        spec: Proof,
+        count: int,
+        work: int,
+        trained: bool,
+        counted: bool,
+        early: bool,
+        offload: bool,
+    ) -> int:
+        cost, width, model, defer = spec.cost, work / count, self.memory, self.one_pass.defer
+        if counted:
+            fit = model.usable(counted) / max(cost.saved * width, 1)
+        else:
+            fused = bool(spec.terms or defer is Use.ON or (offload and defer is not Use.NEVER))
+            joined = 0 if offload else cost.outputs
+            if trained and not fused:
+                # The loss's gradient: counted where a replay could not change its micro-batches.
+                joined += cost.main_output * (offload + (spec.random or spec.batchnorm))
+            room = model.usable(counted) + (0 if early else model.old_gradients)
+            loss = 2 * cost.main_output if fused and not spec.terms else 0
+            each = (cost.peak + model.workspace + loss) * width
+            fit = (room - cost.fixed - joined * work) / each
+        return max(1, int(min(fit, model.ceiling / width, count)))
+
+    def tighten(self, plan: MicroBatch | Whole, shortage: Shortage, in_backward: bool) -> bool:
+        """Learns from a plan that ran out of memory. Returns whether the next will need less."""
+        if isinstance(plan, Whole):
+            if shortage.exact or not in_backward:
+                self.memory.found_room(shortage.room or self.memory.room)
+            self.memory.submodule_room = None
+            self.stage += not plan.last
+            return not plan.last
+        if len(plan.chunks) < plan.batch_size // self._least(plan.spec):
+            self.memory.failed(plan.work * plan.size / plan.batch_size, shortage, in_backward)
+            self.memory.did_not_fit_plainly(plan.work)
+        elif plan.early:
+            self.one_pass.forbid_early()
+        elif not plan.last:
+            self.stage += 1
+        else:
+            return False
+        return True
+
+    def keeps_last_chunk(self, plan: MicroBatch) -> bool:
+        """Whether the loss should fit beside the activations of the last micro-batch.
+
+        That is known only from the step before, so asking uses the measurement up.
+        """
+        loss_bytes, self._loss_bytes = self._loss_bytes, None
+        usual = plan.strategy is Strategy.NONE and not (plan.early or plan.offload_outputs)
+        if loss_bytes is None or not (usual and len(plan.chunks) > 1 and self._may_keep_last):
+            return False
+        cost, model = plan.spec.cost, self.memory
+        first, last = (plan.work * plan.chunks[i].size / plan.batch_size for i in (0, -1))
+        room = model.need(cost, first, False)  # which the replay takes in any case
+        if model.room is not None:
+            room = model.usable(False) - (cost.outputs + cost.main_output) * plan.work
+        return cost.saved * last + loss_bytes * plan.work <= room
+
+    def measured_loss(self, bytes_per_work: float) -> None:
+        self._loss_bytes = bytes_per_work
+
+    def last_chunk_was_in_the_way(self) -> None:
+        self._may_keep_last = False

@@ -1,0 +1,1 @@
+"""Small tools with no policy of their own. Other packages import these modules by name."""

@@ -1,0 +1,189 @@
+"""What an OOM's text tells, why a call is not split, and how the engine gives up."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from jupyter_gpu.fitting.utils.logs import log, log_fault
+from jupyter_gpu.oom import classify, clear_frames
+
+Fact = Literal[
+    "counted",  # it is in the journal
+    "outputs",  # it struck in joining the outputs
+    "replay",  # in a replay
+    "whole",  # in a redo on the whole batch
+    "seen",  # a later cell has looked for what it left
+    "model",  # the user's code or an operator of it raised it
+    "check",  # the engine's own code did
+]
+_UNITS = {"bytes": 0, "KiB": 1, "KB": 1, "MiB": 2, "MB": 2, "GiB": 3, "GB": 3, "TiB": 4}
+_AMOUNT = rf"([\d.]+) ({'|'.join(_UNITS)})"
+_FACTS = "_fitbatch_facts"
+_REASON = "_fitbatch_reason"
+
+
+class FitbatchError(RuntimeError):
+    """The step cannot be finished with the right gradient."""
+
+
+class Reason(enum.Enum):
+    """Why a call is run on the whole batch. The value is what a notice says."""
+
+    MODEL = ""  # something that its forward does, which the detail names
+    SINGLE_SAMPLE = "its batch has a single sample"
+    TOO_LARGE = "not even two samples fit"
+    EXACT = "--exact keeps BatchNorm on the whole batch"
+    OUTPUT_INSPECTED = "the gradient at one of its outputs is looked at"
+    SAME_DRAWS = "it has to draw what it drew before"
+    CHECK_FAILED = "a fault in jupyter_gpu stopped its check"  # says nothing about the model
+
+
+class Why(NamedTuple):
+    """A reason to decide by, and the particulars for the user."""
+
+    reason: Reason
+    detail: str = ""
+
+    def __str__(self) -> str:
+        words = self.reason.value
+        return f"{words} ({self.detail})" if words and self.detail else words or self.detail
+
+
+class CannotSplit(Exception):
+    """The call's samples cannot be run apart. A text stands for `Reason.MODEL`."""
+
+    def __init__(self, why: Why | Reason | str) -> None:
+        why = Why(Reason.MODEL, why) if isinstance(why, str) else why
+        self.why = why if isinstance(why, Why) else Why(why)
+        super().__init__(str(self.why))
+
+
+class RunsBackward(Exception):
+    """The module's forward calls backward(), so it is a training step and not a model."""
+
+
+@contextmanager
+def on_a_chunk() -> Iterator[None]:
+    """An error on a part of the batch may be the part's fault. The whole batch's run will tell."""
+    try:
+        yield
+    except (CannotSplit, RunsBackward, FitbatchError):
+        raise
+    except Exception as error:
+        if classify(error) != "never" or reason_of(error) or not device_works():
+            raise
+        why = why_it_failed(error)
+        clear_frames(error)
+        raise CannotSplit(why) from None
+
+
+@contextmanager
+def blamed_on(culprit: Literal["model", "check"]) -> Iterator[None]:
+    """Says whose code runs within it. For an error, the innermost of these holds."""
+    try:
+        yield
+    except Exception as error:
+        if not (has_tag(error, "model") or has_tag(error, "check")):
+            tag(error, culprit)
+        raise
+
+
+def why_it_failed(error: BaseException) -> Why:
+    """Of an error in a check or a micro-batch. It is ours unless the model's code raised it."""
+    text = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+    if has_tag(error, "model"):
+        log_fault("The model failed on a part of the batch", error)
+        return Why(Reason.MODEL, f"it fails on a part of the batch ({text})")
+    log_fault("A check failed", error)
+    return Why(Reason.CHECK_FAILED, text)
+
+
+def is_oom(error: BaseException) -> bool:
+    """Whether a smaller batch may help, and nobody has given up on this error yet."""
+    action = classify(error)
+    if action in ("never", "host", "loader") or reason_of(error):
+        return False
+    return action == "retry" or device_works()
+
+
+def device_works() -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The bytes that an error's text names."""
+
+    requested: int | None
+    free: int | None  # for this process
+    capacity: int | None  # what this process may have
+    total: int | None
+    ours: int | None  # held by this process
+    limit: int | None  # the allocator's, where one is set
+    free_on_card: int | None  # whatever that limit
+
+    @classmethod
+    def of(cls, error: BaseException) -> Figures:
+        def find(*patterns: str) -> int | None:
+            for pattern in patterns:
+                if match := re.search(pattern.replace("#", _AMOUNT), str(error)):
+                    return int(float(match[1]) * 1024 ** _UNITS[match[2]])
+            return None
+
+        reserved = find("# reserved in total", "Currently allocated *: #")
+        if reserved is None and (allocated := find("# is allocated by PyTorch")) is not None:
+            reserved = allocated + (find("# is reserved by PyTorch") or 0)
+        total = find("capaci?ty of #", "# total capacity", "Device limit *: #")
+        limit = find("# allowed", r"memory fraction\)\s*: #")
+        limit = limit if limit is not None and limit < (total or limit + 1) else None
+        free = on_card = find("# is free", "# free", r"according to CUDA\): #")
+        if limit is not None and reserved is not None and free is not None:
+            free = min(free, max(0, limit - reserved))
+        return cls(
+            find("[Tt]ried to allocate #", "Requested *: #"),
+            free,
+            limit or total or find("max allowed: #"),
+            total,
+            find("this process has #") or reserved,
+            limit,
+            on_card,
+        )
+
+
+def mark_unrecoverable(error: BaseException | None, reason: str) -> BaseException:
+    """The error to raise: the original one where there is one, marked with the reason."""
+    error = error or FitbatchError(f"%%fitbatch cannot go on: {reason}")
+    if not reason_of(error):
+        log.debug("Giving up: %s", reason)
+        setattr(error, _REASON, reason)
+    return error
+
+
+def reason_of(error: BaseException) -> str | None:
+    return getattr(error, _REASON, None)
+
+
+def tag(error: BaseException, fact: Fact) -> None:
+    vars(error).setdefault(_FACTS, set()).add(fact)
+
+
+def has_tag(error: BaseException, fact: Fact) -> bool:
+    return fact in vars(error).get(_FACTS, ())
+
+
+def forget(error: BaseException | None) -> None:
+    """For an error that is kept or overcome: its traceback would keep every caller's variables."""
+    if error is not None:
+        error.__traceback__ = error.__context__ = None

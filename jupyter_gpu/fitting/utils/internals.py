@@ -1,0 +1,408 @@
+"""Every private PyTorch API that this package uses, and a self-test of them."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jupyter_gpu.patching import Undo
+
+__all__ = ["TorchDispatchMode"]
+
+Node = Any  # a node of the autograd graph; the classes share no public base
+_T = TypeVar("_T", bound=Tensor)
+_C: Any = torch._C
+_RENUMBERED = "jupyter_gpu.sequence_number"
+
+children_of = attrgetter("_modules")
+parameters_of = attrgetter("_parameters")
+buffers_of = attrgetter("_buffers")
+hooks_of = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+SET_GRAD_MODE = _C._set_grad_enabled
+is_multithreaded = _C._is_multithreading_enabled
+CHILDREN_KEY, TENSOR_KEYS = "_modules", ("_parameters", "_buffers")
+MODULE_KEYS = frozenset(vars(nn.Module()))
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    home = nn.modules.module
+    return (
+        home._global_forward_hooks,
+        home._global_forward_pre_hooks,
+        home._global_backward_hooks,
+        home._global_backward_pre_hooks,
+    )
+
+
+def is_batchnorm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def keeps_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was changed in place, or -1 for one made in inference mode."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def parts_of_sparse(tensor: Tensor) -> list[Tensor]:
+    """The indices and the values of a COO tensor, coalesced or not."""
+    return [tensor._indices(), tensor._values()]
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """A flat copy of tensors that share a device and a dtype."""
+    flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def any_autocast() -> bool:
+    return bool(_C._is_any_autocast_enabled())
+
+
+def default_device_is_set() -> bool:
+    return any(_sets_device(_C._get_function_stack_at(i)) for i in range(_mode_count()))
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def sequence_number(node: Node) -> int:
+    return int(node.metadata.get(_RENUMBERED) or node._sequence_nr())
+
+
+def renumber(node: Node) -> None:
+    """For `sequence_number` alone, gives it the number of this thread's next node."""
+    node.metadata[_RENUMBERED] = next_sequence_number()
+
+
+def is_python_function(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def outputs_of(node: Node) -> list[tuple[Sequence[int], torch.dtype]]:
+    """The shape and dtype of each tensor that the node's forward made."""
+    return [(made.shape, made.dtype) for made in node._input_metadata if not made.is_nested_tensor]
+
+
+def backward_keeps_graph() -> bool:
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def in_transform() -> bool:
+    """Whether torch.func, forward-mode AD or a jit trace is at work on the tensors."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return bool(dual or _C._are_functorch_transforms_active() or _C._get_tracing_state())
+
+
+def has_hooks(node: Node) -> bool:
+    """Whether Python hooks sit on the node. Handles of one node share a dictionary."""
+    for register in (node.register_hook, node.register_prehook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Node) -> Iterator[Any]:
+    """The node's SavedTensors that a backward has not freed. No unpack hook is run."""
+    kind: type = type(node)
+    for name in _saved_names(kind):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:
+            continue
+        yield from saved if isinstance(saved, tuple | list) else (saved,)
+
+
+def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Any]) -> None:
+    """Hands the node's saved tensors to `pack`, except those that are freed or packed already."""
+    for saved in saved_by(node):
+        with suppress(RuntimeError, AttributeError):
+            saved.register_hooks(pack, unpack)
+
+
+def empty_checkpoints(
+    is_doomed: Callable[[int], bool], note: Callable[[Tensor], None], fail: Callable[..., Any]
+) -> None:
+    """Frees what torch.utils.checkpoint keeps off the graph, by its inputs' sequence numbers."""
+    kind = getattr(sys.modules.get("torch.utils.checkpoint"), "_CheckpointFrame", None)
+    for frame in gc.get_referrers(kind) if kind else ():
+        if type(frame) is not kind:
+            continue
+        saver = getattr(frame, "input_saver", None)  # in older releases
+        inputs = [] if saver is None else [saver]
+        for saved in getattr(frame, "saved_args", ()):
+            if isinstance(saved, _C._autograd.SavedTensor):
+                with suppress(RuntimeError):
+                    inputs.append(saved.unpack())
+        if any(x.grad_fn and is_doomed(sequence_number(x.grad_fn)) for x in inputs):
+            for tensor in (*inputs, *(t for d in frame.recomputed.values() for t in d.values())):
+                note(tensor)
+            if saver is not None:
+                replace_saved(saver.grad_fn, note, fail)
+            frame.saved_args, frame.recompute_fn = [], fail
+            frame.recomputed.clear()
+            frame.is_recomputed.clear()
+
+
+def function_entry() -> tuple[type, Callable[[None, type], Any]]:
+    """The class whose `apply` every autograd.Function reaches, and what binds the real one.
+
+    Where `Function.apply` is written in Python, an earlier `f = F.apply` gets there too.
+    """
+    real, public = vars(_C._FunctionBase)["apply"], torch.autograd.Function
+    direct = vars(public).get("apply") is real
+    return public if direct else torch.autograd.function._SingleLevelFunction, real.__get__
+
+
+def _mode_count() -> int:
+    return int(_C._len_torch_function_stack())
+
+
+def _sets_device(mode: object) -> bool:
+    return type(mode).__name__ == "DeviceContext"
+
+
+def insert_mode(mode: TorchFunctionMode) -> None:
+    """Puts the mode below the user's own, so that their `with` blocks pop what they pushed."""
+    if not _C._len_torch_function_stack():
+        _C._push_on_torch_function_stack(mode)
+        return
+    stack = [_C._pop_torch_function_stack() for _ in range(_mode_count())][::-1]
+    stack = [other for other in stack if other is not mode]
+    stack.insert(int(bool(stack) and _sets_device(stack[0])), mode)  # that one must stay lowest
+    for other in stack:
+        _C._push_on_torch_function_stack(other)
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    above = []
+    while _C._len_torch_function_stack() and (top := _C._pop_torch_function_stack()) is not mode:
+        above.append(top)
+    for other in reversed(above):
+        _C._push_on_torch_function_stack(other)
+
+
+def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
+    count = _C._len_torch_dispatch_stack()
+    if count and _C._get_dispatch_stack_at(count - 1) is mode:
+        mode.__exit__(None, None, None)
+
+
+class _Plain(Undo):
+    def __init__(self) -> None:
+        guard = self._guard = _C.DisableTorchFunctionSubclass()
+        super().__init__(lambda: guard.__exit__(None, None, None))
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._guard.__enter__()
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """Within it, tensor subclasses do not get their `__torch_function__` called."""
+    return _Plain()
+
+
+def tensor_without_data(kind: type[_T], like: Tensor, device: torch.device, grad: bool) -> _T:
+    make: Any = Tensor._make_wrapper_subclass
+    made: _T = make(
+        kind, like.shape, strides=like.stride(), dtype=like.dtype, device=device, requires_grad=grad
+    )
+    return made
+
+
+def become(placeholder: Tensor, real: Tensor) -> bool:
+    """Turns the placeholder object into `real`, for everyone who holds it. `real` is spent."""
+    try:
+        with as_plain_tensors():
+            if placeholder._use_count() > 1:  # type: ignore[attr-defined]
+                return False
+            _C._swap_tensor_impl(placeholder, real)
+            placeholder._backward_hooks = None  # these hang on the object, and would stay with it
+    except RuntimeError:
+        return False
+    placeholder.__class__, real.__class__ = real.__class__, placeholder.__class__
+    placeholder.__dict__, real.__dict__ = real.__dict__, placeholder.__dict__
+    return True
+
+
+@functools.cache
+def describe(operator: Any) -> tuple[str, tuple[str, ...], tuple[str, ...], dict[str, Any]]:
+    """An operator's name, its arguments' names, those that it writes to, and the defaults."""
+    arguments = operator._schema.arguments
+    return (
+        operator._schema.name,
+        tuple(a.name for a in arguments),
+        tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        {a.name: a.default_value for a in arguments if a.has_default_value()},
+    )
+
+
+def run_kernel(operator: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    """Past the dispatch modes, which then see the operators that the kernel itself calls."""
+    keys = _C.DispatchKeySet(getattr(_C.DispatchKey, device.type.upper()))
+    return operator.redispatch(keys, *args, **kwargs)
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def once_cuda_has_started(action: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(action)
+
+
+def collectives_so_far() -> int:
+    """A count that rises with each collective of the default process group."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0
+    group: Any = torch.distributed.group.WORLD
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # a backend that does not count
+        return 0
+
+
+def _checks(backward: bool) -> list[Callable[[], bool]]:
+    leaf = torch.ones(2, device="cpu", requires_grad=True)
+
+    def numbers() -> bool:
+        number, node = next_sequence_number(), leaf.exp().grad_fn
+        return number == sequence_number(node) and len(outputs_of(node)) == 1
+
+    def versions() -> bool:
+        tensor = leaf.detach().clone()
+        return version(tensor) < version(tensor.add_(1)) and base_of(tensor[0]) is tensor
+
+    def saved() -> bool:
+        result = leaf.exp()
+        replace_saved(result.grad_fn, lambda _: None, lambda _: torch.zeros_like(leaf))
+        node: Node = result.grad_fn
+        return not node(torch.ones_like(leaf)).any()
+
+    def hooks() -> bool:
+        node: Node = leaf.exp().grad_fn
+        before = has_hooks(node)
+        with node.register_hook(lambda *_: None), leaf.register_hook(torch.zeros_like):
+            captured = torch.autograd.grad(leaf.sum(), leaf)[0]
+            muted = bool(gradient_hooks(leaf)) and not bool(captured.any())
+            return not before and has_hooks(node) and muted
+
+    def modes() -> bool:
+        mode, count = TorchFunctionMode(), _mode_count()
+        insert_mode(mode)
+        raised = _mode_count()
+        remove_mode(mode)
+        return raised - 1 == count == _mode_count()
+
+    def kept_graph() -> bool:
+        seen = []
+        with leaf.register_hook(lambda _: seen.append(backward_keeps_graph())):
+            for keep in (True, False):
+                torch.autograd.grad(leaf.sum(), leaf, retain_graph=keep)
+        return seen == [True, False]
+
+    def lookups() -> bool:
+        result, sparse = leaf.exp(), torch.ones(2, device="cpu").to_sparse()
+        doubled = run_kernel(torch.ops.aten.add.Tensor, leaf.device, leaf.detach(), leaf.detach())
+        return (
+            len(list(saved_by(result.grad_fn))) == 1
+            and parts_of_sparse(sparse)[1].tolist() == [1, 1]
+            and doubled.tolist() == [2, 2]
+            and {CHILDREN_KEY, *TENSOR_KEYS} <= MODULE_KEYS
+            and hasattr(torch.cuda, "_lazy_call")
+        )
+
+    def others() -> bool:
+        module = nn.Linear(1, 1, device="meta")
+        (
+            any_autocast(),
+            in_transform(),
+            in_backward(),
+            global_hooks(),
+            hooks_of(module),
+            buffers_of(module),
+        )
+        return (
+            len(parameters_of(module)) == len(concatenate([leaf.detach()]))
+            and describe(torch.ops.aten.add_.Tensor)[2] == ("self",)
+            and issubclass(torch.autograd.Function, function_entry()[0])
+            and all(hasattr(_C, n) for n in ("_swap_tensor_impl", "DisableTorchFunctionSubclass"))
+        )
+
+    return [hooks, kept_graph] if backward else [numbers, versions, saved, modes, lookups, others]
+
+
+@functools.cache
+def self_test() -> str | None:
+    """What this PyTorch does differently, or None if the APIs above behave."""
+    return _fault(backward=False)
+
+
+@functools.cache
+def self_test_of_backward() -> str | None:
+    """The rest, for when a call is first split.
+
+    Any backward asks CUDA for its devices, and after that CUDA_VISIBLE_DEVICES has no effect.
+    """
+    return _fault(backward=True)
+
+
+def unsupported(fault: str) -> str:
+    return f"PyTorch {torch.__version__} is not supported ({fault})."
+
+
+def _fault(backward: bool) -> str | None:
+    with torch.inference_mode(False), torch.enable_grad():
+        for check in _checks(backward):
+            name = check.__name__
+            try:
+                if not check():
+                    return f"the check of {name} gave a wrong answer"
+            except torch.OutOfMemoryError:
+                raise  # says nothing about the APIs, and must not be cached
+            except Exception as error:
+                return f"the check of {name} raised {error!r}"
+    return None
