@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ class MicroBatch:
     def batch_size(self) -> int:
         return self.chunks[0].samples
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return max(chunk.size for chunk in self.chunks)
 

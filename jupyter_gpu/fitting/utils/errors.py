@@ -84,15 +84,20 @@ def on_a_chunk() -> Iterator[None]:
         raise CannotSplit(why) from None
 
 
-@contextmanager
-def blamed_on(culprit: Literal["model", "check"]) -> Iterator[None]:
+class blamed_on:
     """Says whose code runs within it. For an error, the innermost of these holds."""
-    try:
-        yield
-    except Exception as error:
-        if not (has_tag(error, "model") or has_tag(error, "check")):
-            tag(error, culprit)
-        raise
+
+    def __init__(self, culprit: Literal["model", "check"]) -> None:
+        self._culprit = culprit
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(error, Exception) and not (
+            has_tag(error, "model") or has_tag(error, "check")
+        ):
+            tag(error, self._culprit)
 
 
 def why_it_failed(error: BaseException) -> Why:
