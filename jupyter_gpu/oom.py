@@ -20,6 +20,7 @@ Action = Literal[
     "never",
 ]
 _OTHER_LIBRARIES = {"OutOfMemoryError", "ResourceExhaustedError"}
+_OTHER_WORDINGS = "out of memory", "can't allocate memory", "_alloc_failed"
 _LOADER = re.compile(r"Caught \w+ in (DataLoader worker|pin memory thread)")
 _PATTERNS: dict[Action, re.Pattern[str]] = {
     "retry": re.compile(
@@ -62,7 +63,8 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """For the monitor: in any library, and whether or not anything can be done about it."""
     if classify(error) not in ("never", "ambiguous") or _OTHER_LIBRARIES & _names(error):
         return True
-    return isinstance(error, RuntimeError) and "out of memory" in _text(error).lower()
+    text = _text(error).lower() if isinstance(error, RuntimeError) else ""
+    return any(wording in text for wording in _OTHER_WORDINGS)
 
 
 def _names(error: BaseException | None) -> set[str]:
