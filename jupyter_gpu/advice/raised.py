@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+
+from jupyter_gpu.patching import Patch
 
 
 class RaisedErrors:
@@ -14,14 +15,14 @@ class RaisedErrors:
 
     def __init__(self) -> None:
         self.count = 0
-        self._kind: Any = None
+        self._patch: Patch | None = None
         self._closed = False
 
     def watch(self) -> None:
         """Starts counting, if torch has been imported by now."""
-        if self._kind or self._closed:
+        if self._patch or self._closed:
             return
-        kind: Any = vars(sys.modules.get("torch", sys)).get("OutOfMemoryError")
+        kind = vars(sys.modules.get("torch", sys)).get("OutOfMemoryError")
         if kind is None or "__init__" in vars(kind):
             return
 
@@ -29,9 +30,10 @@ class RaisedErrors:
             self.count += 1
             RuntimeError.__init__(error, *args)
 
-        self._kind, kind.__init__ = kind, counted
+        self._patch = Patch(kind, "__init__", counted)
+        self._patch.apply()
 
     def close(self) -> None:
-        kind, self._kind, self._closed = self._kind, None, True
-        if kind:
-            del kind.__init__
+        self._closed = True
+        if self._patch:
+            self._patch.take_back()

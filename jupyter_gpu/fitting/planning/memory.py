@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,15 +47,19 @@ def queried_room(shares: Shares) -> int | None:
     return int(min(rooms) * _UNFRAGMENTED) if rooms else None
 
 
+def _limit_and_counters(card: torch.device) -> tuple[int, Any]:
+    """The most that this process could reserve on the card now, and its allocator's counters."""
+    free, total = torch.cuda.mem_get_info(card)
+    counters = torch.cuda.memory_stats_as_nested_dict(card)
+    reachable = free + counters["reserved_bytes"]["all"]["current"]
+    return min(reachable, int(cuda_fraction(card) * total)), counters
+
+
 def _card_room(card: torch.device) -> int:
     """Free memory and torch's cache, less the gaps between tensors that are too small to use."""
-    free, total = torch.cuda.mem_get_info(card)
-    counts = torch.cuda.memory_stats_as_nested_dict(card)
-    reserved, allocated, gaps = (
-        counts[f"{name}_bytes"]["all"]["current"]
-        for name in ("reserved", "allocated", "inactive_split")
-    )
-    room: int = max(0, min(free + reserved, int(cuda_fraction(card) * total)) - allocated)
+    limit, counters = _limit_and_counters(card)
+    room: int = max(0, limit - counters["allocated_bytes"]["all"]["current"])
+    gaps = counters["inactive_split_bytes"]["all"]["current"]
     if gaps > (1 - _UNFRAGMENTED) / 2 * room:  # listing the blocks takes milliseconds
         room -= sum(
             block["size"]
@@ -69,10 +73,8 @@ def _card_room(card: torch.device) -> int:
 
 def never_used(card: torch.device) -> int:
     """What this process could have beyond the most that it has ever reserved."""
-    free, total = torch.cuda.mem_get_info(card)
-    reserved = torch.cuda.memory_stats_as_nested_dict(card)["reserved_bytes"]["all"]
-    limit = min(free + reserved["current"], int(cuda_fraction(card) * total))
-    return max(0, int(limit - reserved["peak"]))
+    limit, counters = _limit_and_counters(card)
+    return max(0, int(limit - counters["reserved_bytes"]["all"]["peak"]))
 
 
 def release(error: BaseException, since: int | None, freed: graph.Freed) -> None:
