@@ -29,11 +29,12 @@ def batches(delay):
         def __iter__(self):
             end = time.time() + seconds
             while time.time() < end:
-                time.sleep(delay)
+                if delay:  # even sleep(0) gives up the core, for long on a busy machine
+                    time.sleep(delay)
                 yield xb
     return torch.utils.data.DataLoader(Data(), batch_size=None)
 seconds = 5.5
-deep = torch.nn.Sequential(*[model] * 100)
+deep = torch.nn.Sequential(*[model] * 300)
 """
 SOONER = "from jupyter_gpu.advice import verdicts; verdicts.SHORTEST_S = 2\n"
 
