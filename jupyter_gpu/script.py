@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
 from jupyter_gpu.advice.cooling import Cooling, parse_temperature
+from jupyter_gpu.advice.variables import Holder, find_holders
 from jupyter_gpu.fitting import Engine, Options, Report
 from jupyter_gpu.monitor.snapshot import free_before_spilling
 from jupyter_gpu.units import Amount, parse_amount
+
+
+def _variables(in_use: Sequence[object]) -> list[Holder]:
+    """Those of the code whose `with` block is ending."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    frame = next(f for f in frames if not f.f_globals.get("__name__", "").startswith("jupyter_gpu"))
+    return find_holders({**frame.f_globals, **frame.f_locals}, [frame.f_globals, *in_use])
 
 
 class Fit:
     """What `fitbatch` returns."""
 
     def __init__(self, options: Options, max_temp: float | None) -> None:
-        self._engine = Engine(options, spill_guard=free_before_spilling)
+        self._engine = Engine(options, spill_guard=free_before_spilling, variables=_variables)
         self._max_temp = max_temp
         self._cooling = ExitStack()
 

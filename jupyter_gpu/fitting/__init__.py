@@ -1,7 +1,8 @@
 """The engine behind `%%fitbatch`. docs/architecture.md follows one batch through it.
 
 Each package below uses only those listed after it, and only what their `__init__` exports:
-recovery, runner, recording, microbatch, checkpointing, planning, verify, batching, capture, utils.
+recovery, runner, guard, recording, microbatch, checkpointing, planning, paging, verify, batching,
+operators, capture, utils.
 """
 
 from jupyter_gpu.fitting.engine import Engine, Options

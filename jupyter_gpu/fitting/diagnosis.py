@@ -1,45 +1,64 @@
-"""Finds the cause of an OOM that the cell did not survive, and the next thing to try."""
+"""Finds the cause of an OOM that the cell did not survive, and the next thing to try.
+
+The operator that failed is seldom to blame. So whatever takes memory at any batch size is named
+first: idle variables, something that grows each step, the weights, another process. Advice about
+the batch comes only where the batch is what did not fit.
+"""
 
 from __future__ import annotations
 
 import gc
-import linecache
-import os
-import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from jupyter_gpu.fitting import planning
 from jupyter_gpu.fitting.recording import ModelCall
 from jupyter_gpu.fitting.session import Session
 from jupyter_gpu.fitting.utils import host, pytree
-from jupyter_gpu.fitting.utils.errors import Figures, reason_of
+from jupyter_gpu.fitting.utils.errors import Figures, has_tag, operator_in, reason_of
 from jupyter_gpu.fitting.utils.journal import Where
+from jupyter_gpu.fitting.utils.logs import log_fault
 from jupyter_gpu.oom import classify
 from jupyter_gpu.units import format_bytes
 
-_MOVING = re.compile(r"\.(to|cuda|xpu|pin_memory)\(")
 _KEPT_GRAPHS = 3
+_WORTH_NAMING = 0.1  # of the device's memory
+_MOST_NAMED = 4
+_CODE = "function", "method"  # what these hold, the cell is likely to be running on
 
 
-def explain(error: BaseException, session: Session) -> tuple[Where, str]:
+class Holder(Protocol):
+    """A variable's memory on one device, as `%gpu vars` lists it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def shared_with(self) -> tuple[str, ...]: ...
+
+
+# The user's variables, largest first, without what they hold through the given objects.
+Variables = Callable[[Sequence[object]], Sequence[Holder]]
+
+
+def explain(
+    error: BaseException, session: Session, variables: Variables | None
+) -> tuple[Where, str]:
     """Where it struck, and the sentences that follow "cannot go on"."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    ours = os.path.dirname(__file__)
-    files = [frame.f_code.co_filename for frame, _ in frames]
-    stepping = any(
-        frame.f_code.co_name == "step"
-        and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
-        for frame, _ in frames
-    ) and not reason_of(error)
-    lines = [linecache.getline(f.f_code.co_filename, n) for f, n in frames]
-    last = next(
-        (line for line, file in zip(lines[::-1], files[::-1], strict=True) if ours not in file), ""
-    )
+    frames = _frames(error)
+    stepping = _running(frames, "step", Optimizer) is not None and not reason_of(error)
     action, figures = classify(error), Figures.of(error)
-    asked = f" for {format_bytes(figures.requested)}" if figures.requested else ""
     where: Where = "optimizer" if stepping else "cell"
     if action == "host":
         return where, (
@@ -53,54 +72,97 @@ def explain(error: BaseException, session: Session) -> tuple[Where, str]:
         )
     if action == "never":
         return where, reason_of(error) or str(error)
-    causes = [reason_of(error)]
+    text = causes(error, session, variables, _direct_cause(error, session, stepping))
+    if stepping:
+        text += " optimizer.step() may have applied a part of its update, so reload the weights."
+    if figures.requested and figures.free is not None:
+        asked, free = format_bytes(figures.requested), format_bytes(figures.free)
+        under = f" under a limit of {format_bytes(figures.limit)}" if figures.limit else ""
+        text += f" (It asked for {asked}, with {free} free{under}.)"
+    return where, text
+
+
+def _direct_cause(error: BaseException, session: Session, stepping: bool) -> str:
     if session.sharded:
-        causes = [
+        return (
             f"{session.sharded} communicates inside the forward and the backward, so a step "
             "cannot be run again. Lower the batch size and accumulate gradients instead."
-        ]
-    elif stepping:
-        causes = [
-            f"there was no room{asked} in optimizer.step(), which may have applied a part of the "
-            "update and cannot be repeated. Pass fused=True or foreach=False to the optimizer, or "
-            "use one with less state, and reload the weights."
-        ]
-    elif _MOVING.search(last) and not causes[0]:
-        causes = [
-            f"there was no room{asked} while moving data to the device. Keep the data set on the "
-            "host and move one batch at a time, or use a smaller batch or model."
-        ]
-    elif not session.models:
-        causes = [
-            "no PyTorch model (nn.Module) was called, so there is nothing to split. Use "
-            "--batch-size N, and `micro_batch_size` and `accumulation_steps` in the cell."
-        ]
-    found = [cause for cause in (deeper_causes(error, session), *causes) if cause] or [
-        f"there was no room{asked} outside the model, where nothing can be split. "
-        "Lower the batch size, or use --batch-size N."
-    ]
-    if (reason_of(error) or figures.limit) and figures.requested and figures.free is not None:
-        under = f" under a limit of {format_bytes(figures.limit)}" if figures.limit else ""
-        found[-1] += f" (It asked{asked}, with {format_bytes(figures.free)} free{under}.)"
-    return where, " Also, ".join(found)
+        )
+    if reason := reason_of(error):
+        return reason
+    if (operator_in(error) or "").startswith("_to_copy") and not has_tag(error, "host"):
+        return (
+            "there was no room while moving data to the device. Keep the data set on the host "
+            "and move one batch at a time, or use a smaller batch."
+        )
+    obstacle = planning.obstacle(error) or "there was no room"
+    if stepping:
+        return f"{obstacle}. Freeze layers, or use an optimizer with less state."
+    if not session.models:
+        return (
+            f"{obstacle}, and no PyTorch model (nn.Module) was called, so there is nothing to "
+            "split. Use --batch-size N, with `micro_batch_size` and `accumulation_steps`."
+        )
+    return f"{obstacle}. Lower the batch size."
 
 
-def deeper_causes(error: BaseException, session: Session) -> str:
-    """What takes memory whatever the size of a micro-batch."""
-    figures = Figures.of(error)
-    found = [_kept_graphs(session), _weights(session, figures), _others(figures)]
-    return " Also, ".join(cause for cause in found if cause)
+def causes(error: BaseException, session: Session, variables: Variables | None, direct: str) -> str:
+    """What takes memory at any micro-batch size, and the direct cause unless that is all."""
+    figures, frames = Figures.of(error), _frames(error)
+    moving = _running(frames, "_apply", nn.Module)
+    models = [model for ref in session.models.values() if (model := ref()) is not None]
+    models += [moving] * (moving is not None)
+    growing = _kept_logits(frames, has_tag(error, "host")) or _kept_graphs(session)
+    idle = None if growing else _idle_variables(variables, models, figures)
+    others = _others(figures)
+    is_explained = bool(growing or (idle and idle.is_most))
+    if moving is not None:
+        direct = _too_large_to_move(moving, figures, is_alone=not is_explained)
+    elif is_explained:
+        direct = ""
+    else:
+        direct = _weights(models, figures, has_tag(error, "host")) or direct
+    return " Also, ".join(filter(None, [growing, others, idle and idle.text, direct]))
+
+
+def growth_now(session: Session) -> str | None:
+    """What takes more memory with each step of the running cell, which paging only puts off."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    return _kept_logits(frames, host_is_full=False) or _kept_graphs(session)
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _running(frames: list[FrameType], method: str, kind: type) -> Any:
+    """The outermost object of that kind whose method the error passed through."""
+    selves = (f.f_locals.get("self") for f in frames if f.f_code.co_name == method)
+    return next((found for found in selves if isinstance(found, kind)), None)
+
+
+def _kept_logits(frames: Iterable[FrameType], host_is_full: bool) -> str | None:
+    for frame in frames:
+        if frame.f_code.co_name == "evaluation_loop" and frame.f_locals.get("step", 0) > 1:
+            kept = getattr(frame.f_locals.get("all_preds"), "tensors", None)
+            if size := sum(tensor.nbytes for tensor in pytree.tensors_in(kept)):
+                other = "" if host_is_full else ", or set eval_accumulation_steps=1"
+                return (
+                    f"Trainer keeps the logits of all evaluation batches, {format_bytes(size)} so "
+                    f"far. Give it a preprocess_logits_for_metrics that takes their argmax{other}."
+                )
+    return None
 
 
 def _kept_graphs(session: Session) -> str | None:
     calls = [entry for entry in session.tape.alive() if isinstance(entry, ModelCall)]
     evaluating = [call for call in calls if call.in_eval and not call.released]
-    if len(evaluating) >= _KEPT_GRAPHS or (evaluating and not session.journal.steps):
+    if len(evaluating) >= _KEPT_GRAPHS:
         return (
             f"evaluation runs without no_grad, and keeps the graphs of {len(evaluating)} "
             "forwards. Put it under `with torch.no_grad():`."
         )
-    if len({call.step for call in calls}) >= _KEPT_GRAPHS or len(calls) > 8 * _KEPT_GRAPHS:
+    if len({call.step for call in calls}) >= _KEPT_GRAPHS:
         return (
             f"memory grows each step because a graph is kept: those of {len(calls)} forwards are "
             "still alive. Write `total += loss.item()`, not `total += loss`, and detach what you "
@@ -109,39 +171,90 @@ def _kept_graphs(session: Session) -> str | None:
     return None
 
 
-def _bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
-    distinct = {id(tensor): tensor for tensor in tensors}.values()
-    return sum(t.nbytes for t in distinct if host.is_dense(t) and t.device == device)
-
-
-def _weights(session: Session, figures: Figures) -> str | None:
-    models: list[nn.Module] = [
-        model for ref in session.models.values() if (model := ref()) is not None
+def _optimizers(weights: Iterable[Tensor]) -> list[Optimizer]:
+    ids = set(map(id, weights))
+    return [
+        found
+        for found in gc.get_objects()
+        if issubclass(type(found), Optimizer) and "state" in vars(found)
+        if any(id(weight) in ids for group in found.param_groups for weight in group["params"])
     ]
+
+
+class _Idle(NamedTuple):
+    text: str
+    is_most: bool  # of the device's memory
+
+
+def _idle_variables(
+    variables: Variables | None, models: list[nn.Module], figures: Figures
+) -> _Idle | None:
+    """Those that hold memory apart from the models that the cell has called."""
+    if variables is None or not figures.capacity:
+        return None
+    weights = [tensor for m in models for tensor in (*m.parameters(), *m.buffers())]
+    try:
+        holders = variables([*models, *weights, *_optimizers(weights)])
+    except Exception as fault:  # the user's objects may do anything
+        log_fault("The variables could not be listed", fault)
+        return None
+    on_cards = torch.cuda.is_initialized()
+    holders = [h for h in holders if (h.device != "cpu") == on_cards and h.kind not in _CODE]
+    large = [each for each in holders if each.size > _WORTH_NAMING * figures.capacity][:_MOST_NAMED]
+    names = [holder.name for holder in large]
+    names += [h.name for h in holders if h not in large and set(h.shared_with).intersection(names)]
+    if not (names := list(filter(str.isidentifier, names))):
+        return None
+    held = " and ".join(f"`{holder.name}` holds {format_bytes(holder.size)}" for holder in large)
+    text = (
+        f"{held} of the device's {format_bytes(figures.capacity)}. If the cell can do without "
+        f"that, run `del {', '.join(names)}`. Otherwise keep it on the CPU until it is needed."
+    )
+    return _Idle(text, 2 * sum(holder.size for holder in large) > figures.capacity)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    return sum(tensor.nbytes for tensor in distinct if host.is_dense(tensor))
+
+
+def _too_large_to_move(model: nn.Module, figures: Figures, is_alone: bool) -> str:
+    size = format_bytes(_bytes([*model.parameters(), *model.buffers()]))
+    whole = f" of {format_bytes(figures.capacity)}" if figures.capacity and is_alone else ""
+    text = f"the weights of {type(model).__name__} ({size}) found no room on the device{whole}."
+    return text + " Load them in bfloat16 or quantized, or take a smaller model." * is_alone
+
+
+def _weights(models: list[nn.Module], figures: Figures, host_is_full: bool) -> str | None:
+    """Optimizer state can stay on the host, so it counts only if that has no room."""
     weights = [weight for model in models for weight in model.parameters()]
+    weights = [weight for weight in weights if weight.is_cpu != torch.cuda.is_initialized()]
     if not weights or not figures.capacity:
         return None
-    device, trained = weights[0].device, [weight for weight in weights if weight.requires_grad]
-    state, ids = 0, set(map(id, trained))
-    for optimizer in gc.get_objects():
-        if issubclass(type(optimizer), torch.optim.Optimizer) and "state" in vars(optimizer):
-            own = [p for g in optimizer.param_groups for p in g["params"] if id(p) in ids]
-            held = _bytes(pytree.tensors_in([optimizer.state.get(p) for p in own]), device)
-            expected = 2 * _bytes(own, device) if "Adam" in type(optimizer).__name__ else 0
-            state = max(state, held, expected)
-    sizes = (
-        _bytes(weights, device),
-        _bytes(trained, device) * bool(state or session.tape.alive()),
-        state,
-    )
-    if sum(sizes) < 0.85 * figures.capacity:
+    size, capacity = _bytes(weights), format_bytes(figures.capacity)
+    if size > 0.85 * figures.capacity:
+        return (
+            f"the weights alone take {format_bytes(size)} of {capacity}, and are never paged. "
+            "Load them in bfloat16 or quantized, or take a smaller model."
+        )
+    trained = [weight for weight in weights if weight.requires_grad]
+    optimizers = _optimizers(trained)
+    state = _bytes(pytree.tensors_in([list(each.state.values()) for each in optimizers]))
+    if any("Adam" in type(optimizer).__name__ for optimizer in optimizers):
+        state = max(state, 2 * _bytes(trained))
+    sizes = size, _bytes(trained) * bool(optimizers), state
+    if sum(sizes[:2]) > figures.capacity:
+        return (
+            f"the weights ({format_bytes(size)}) and their gradients ({format_bytes(sizes[1])}) "
+            f"alone do not fit in {capacity}. Freeze layers, or use LoRA or bfloat16 weights."
+        )
+    if not host_is_full or sum(sizes) < 0.85 * figures.capacity:
         return None
-    named = (format_bytes(size) for size in (*sizes, figures.capacity))
     return (
         "weights and optimizer state alone do not fit: weights take {}, gradients {} and the "
-        "optimizer's state {}, of {}. Freeze layers, use LoRA or bfloat16 weights, or an optimizer "
-        "with less state."
-    ).format(*named)
+        "optimizer's state {}, of {}, and host memory has no room to page to. Freeze layers, use "
+        "LoRA or bfloat16 weights, or an optimizer with less state."
+    ).format(*map(format_bytes, sizes), capacity)
 
 
 def _others(figures: Figures) -> str | None:

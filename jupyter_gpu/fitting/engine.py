@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 import warnings
@@ -13,6 +14,7 @@ from typing import Any
 from jupyter_gpu import patching
 from jupyter_gpu.fitting import capture, diagnosis, intercept, planning, whole_cell
 from jupyter_gpu.fitting.microbatch import Context
+from jupyter_gpu.fitting.paging import Pager
 from jupyter_gpu.fitting.planning import Budget, Planner, Remembered, SpillGuard, note_failure
 from jupyter_gpu.fitting.session import Session
 from jupyter_gpu.fitting.utils import errors, internals
@@ -40,11 +42,12 @@ class Engine:
         remembered: Remembered | None = None,
         on_oom: Callable[[], object] | None = None,
         spill_guard: SpillGuard | None = None,
+        variables: diagnosis.Variables | None = None,
     ) -> None:
         """With `remembered`, a later run of the same cell starts from what this one learns."""
         self._options, self._guard = options, spill_guard
         self._remembered = remembered or Remembered({}, None)
-        self._on_oom = on_oom
+        self._on_oom, self._variables = on_oom, variables
         self._journal = Journal(on_oom)
         self._session: Session | None = None
         self._saved: whole_cell.SavedState | None = None
@@ -92,11 +95,14 @@ class Engine:
             return
         options = self._options
         self._budget = Budget(options.max_memory, self._guard, say)
-        planner = Planner(options.micro_batch, options.exact, self._budget, self._remembered)
-        self._depth = patching.depth()
-        self._session = Session(
-            Context(planner, self._journal, self._budget), not options.batch_size
+        pager, journal = Pager(), self._journal
+        planner = Planner(
+            options.micro_batch, options.exact, self._budget, self._remembered, pager, journal
         )
+        self._depth, self._pager = patching.depth(), pager
+        context = Context(planner, journal, self._budget, pager)
+        self._session = Session(context, not options.batch_size)
+        journal.growth = functools.partial(diagnosis.growth_now, self._session)
         try:
             self._budget.start()
             intercept.start(self._session)
@@ -121,9 +127,12 @@ class Engine:
     def _stop(self, session: Session) -> None:
         patching.settle(self._depth)
         session.close(finished=False)
-        intercept.stop(session)
-        self._budget.stop()
-        self._session = None
+        try:
+            session.guard.close()
+        finally:
+            intercept.stop(session)
+            self._budget.stop()
+            self._session = self._journal.growth = None
 
     def __exit__(
         self,
@@ -140,6 +149,8 @@ class Engine:
                     session.close(finished=True)
             finally:
                 self._stop(session)
+            pager = self._pager
+            self._journal.paging_ended(pager.sent, pager.state_on_host, pager.stranded)
             self._journal.flush()
             if error is not None:
                 self._failed(error, session)
@@ -157,7 +168,7 @@ class Engine:
         action, reason = classify(error), errors.reason_of(error)
         if action == "never" and not reason:
             return
-        where, text = diagnosis.explain(error, session)
+        where, text = diagnosis.explain(error, session, self._variables)
         if action != "never":
             self._journal.oom(error, where)
         note_failure(error)
@@ -174,10 +185,9 @@ class Engine:
                     "`for attempt in fitbatch(batch_size=...):` and put `with attempt:` inside."
                 )
             else:
-                text = "even a micro_batch_size of 1 does not fit: " + (
-                    diagnosis.deeper_causes(error, session)
-                    or "check that the cell uses that name, or use smaller inputs."
-                )
+                cure = "check that the cell uses that name, or use smaller inputs."
+                text = "even a micro_batch_size of 1 does not fit: "
+                text += diagnosis.causes(error, session, self._variables, cure)
         if action == "ambiguous" and not self.again:
             return  # smaller batches did not help, so it was not about memory
         clear_frames(error)

@@ -13,6 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from jupyter_gpu.fitting import capture
 from jupyter_gpu.fitting.session import Session
@@ -25,6 +29,7 @@ _is_compiling = torch.compiler.is_compiling
 
 _sessions: list[Session] = []
 _patches: list[Patch] = []
+_hooks: list[Any] = []
 
 
 def start(session: Session) -> None:
@@ -32,6 +37,7 @@ def start(session: Session) -> None:
         if _sessions[-1].thread != session.thread:
             raise RuntimeError("fitbatch() is already running on another thread")
         _sessions[-1].close(finished=True)
+        _sessions[-1].guard.close()
     _sessions.append(session)
     if not _patches:
         _install()
@@ -43,6 +49,9 @@ def stop(session: Session) -> None:
     if session in _sessions:
         _sessions.remove(session)
     interception.listener = _sessions[-1].thread if _sessions else 0
+    while _hooks and not _sessions:
+        _hooks[-1].remove()
+        _hooks.pop()
     while _patches and not _sessions:
         _patches[-1].take_back()
         _patches.pop()
@@ -52,6 +61,7 @@ def _disarm() -> None:
     """A forked DataLoader worker inherits the patches, and must only load data."""
     for session in list(_sessions):
         session.close(finished=False)
+        session.guard.abandon()
         stop(session)
 
 
@@ -70,6 +80,9 @@ def _install() -> None:
     _patch(nn.Sequential, "forward", _entry("forward", nn.Sequential.forward))
     _patch_backward()
     _patch_apply()
+    _patch_modes()
+    _hooks.append(register_optimizer_step_pre_hook(functools.partial(_on_step, True)))
+    _hooks.append(register_optimizer_step_post_hook(functools.partial(_on_step, False)))
 
     def on_subclass(kind: Any, /, **kwargs: Any) -> None:
         super(nn.Module, kind).__init_subclass__(**kwargs)
@@ -204,8 +217,40 @@ def _patch_apply() -> None:
 
     def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         real: Callable[..., Any] = bind(None, kind)
-        if _is_compiling() or not _listening():
+        if _is_compiling() or not _sessions:
             return real(*args, **kwargs)
-        return _sessions[-1].apply(real, args, kwargs)
+        session = _sessions[-1]
+
+        def pinned(*args: Any, **kwargs: Any) -> Any:
+            with session.around_function(kind, (args, kwargs)):
+                return real(*args, **kwargs)
+
+        return session.apply(pinned, args, kwargs) if _listening() else pinned(*args, **kwargs)
 
     _patch(base, "apply", classmethod(apply))
+
+
+def _patch_modes() -> None:
+    """The pager comes and goes, and has to keep out of the way of these two."""
+    leave, compile_ = torch.inference_mode.__exit__, torch.compile
+
+    @functools.wraps(leave)
+    def leave_inference_mode(*args: Any) -> None:
+        leave(*args)
+        if not _is_compiling():
+            internals.refresh_dispatch_keys()
+
+    @functools.wraps(compile_)
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile_(*args, **kwargs)
+        if _sessions and not _is_compiling():
+            _sessions[-1].guard.watch_compiler()
+        return compiled
+
+    _patch(torch.inference_mode, "__exit__", leave_inference_mode)
+    _patch(torch, "compile", compile)
+
+
+def _on_step(begins: bool, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not _is_compiling() and _listening():
+        _sessions[-1].optimizer_step(optimizer, begins)

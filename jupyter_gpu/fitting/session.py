@@ -6,6 +6,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,13 +15,16 @@ from torch.overrides import TorchFunctionMode
 
 from jupyter_gpu.fitting import capture, checkpointing, microbatch, recording
 from jupyter_gpu.fitting.capture import Anatomy, Call, anatomy_of
+from jupyter_gpu.fitting.guard import Guard
 from jupyter_gpu.fitting.microbatch import Context
 from jupyter_gpu.fitting.planning import Hints
 from jupyter_gpu.fitting.recording import Activations, DataAliases, ModelCall, Operation, Tape
-from jupyter_gpu.fitting.recovery import Backward, Recovery, in_chunks
+from jupyter_gpu.fitting.recovery import Backward, Recovery
 from jupyter_gpu.fitting.runner import Runner
-from jupyter_gpu.fitting.utils import graph, interception, internals, pytree
+from jupyter_gpu.fitting.utils import cards, graph, interception, internals, pytree
 from jupyter_gpu.fitting.utils.errors import RunsBackward, forget, is_oom, mark_unrecoverable
+from jupyter_gpu.fitting.utils.journal import Where
+from jupyter_gpu.oom import clear_frames
 
 _GRAD: Any = Tensor.grad
 _TRIVIAL = microbatch.METADATA | {
@@ -60,7 +64,8 @@ class Session:
         self.journal, self.tape, self._splits = context.journal, Tape(), splits
         self.planner, self._last_chunk = context.planner, context.last_chunk
         self._activations, self._data = Activations(self.tape, context), DataAliases()
-        self.runner = Runner(context, self._activations)
+        self.guard, self._pager = Guard(context, self.tape, splits), context.pager
+        self.runner = Runner(context, self._activations, self.guard)
         self.recovery = Recovery(self.runner, self._activations)
         self._backward = Backward(self.tape, self.recovery, self.runner)
         self.models: dict[int, Any] = {}  # weak references, for a diagnosis
@@ -68,6 +73,9 @@ class Session:
         self.running: Call | None = None
         self._watcher = _Watcher(self)
         self._watching = False
+        self.place: tuple[Where, str | None] = "cell", None  # for an OOM that the pager meets
+        self._is_negligible = False  # whether the last call was too small to watch
+        self._within: str | None = None
         self._needs_graph = False  # whether DistributedDataParallel looks through the outputs
 
     def _pause(self) -> None:
@@ -83,7 +91,30 @@ class Session:
 
     def open(self) -> None:
         """Beside a failed step's graph even moving the data can run out, so that is watched."""
+        self._pager.on_oom = self._pager_ran_out
+        self.guard.open()
         self._resume(self.planner.leftovers.may_hold_memory)
+
+    def _pager_ran_out(self, error: BaseException) -> bool:
+        """Returns whether an earlier cell's failed step was in the way, and is gone now."""
+        self.journal.oom(error, *self.place)
+        return self.planner.leftovers_were_in_the_way(error)
+
+    def optimizer_step(self, optimizer: torch.optim.Optimizer, begins: bool) -> None:
+        """Its functions are watched, so that even a surprise there is one that the pager gets."""
+        self._pause()
+        try:
+            self.place = "optimizer" if begins else "cell", None
+            self.runner.settle()
+            (self.guard.before_optimizer if begins else self.guard.after_optimizer)(optimizer)
+        finally:
+            watches = begins and not (self._pager.is_on or self._is_negligible)
+            self._resume(watches or self._awaits_a_backward())
+
+    def _awaits_a_backward(self) -> bool:
+        steps = self.journal.steps
+        waiting = self.tape.waiting() if self.tape.calls else ()
+        return any(steps - call.step < _PATIENCE for call in waiting)
 
     def close(self, finished: bool) -> None:
         interception.listener = 0
@@ -92,6 +123,7 @@ class Session:
         self._last_chunk.let_go()
         if finished:
             self.runner.settle()
+            self.guard.review(())
 
     def call(
         self,
@@ -105,14 +137,18 @@ class Session:
         anatomy = anatomy_of(module)
         if not anatomy.is_model or internals.in_transform() or _is_redirected(module):
             return function(*args, **kwargs)
+        if id(module) not in self.models:
+            self.models[id(module)] = weakref.ref(module)
         if anatomy.is_wrapper or anatomy.runs_once() or (
             method == "__call__" and anatomy.has_own_hooks()
         ):  # fmt: skip
+            if not anatomy.is_wrapper:
+                self.guard.unwatched_call()
             return self._look_through(module, anatomy, method, function, args, kwargs)
         watching = self._watching
         if anatomy.negligible and not (watching or kwargs) and _within(args, anatomy.negligible):
             try:
-                interception.listener = 0
+                interception.listener, self._is_negligible = 0, True
                 return function(*args)
             except RuntimeError as error:
                 if not is_oom(error):
@@ -121,17 +157,20 @@ class Session:
                 anatomy.negligible = 0
             finally:
                 interception.listener = self.thread
+        self._is_negligible = False
         try:
             self._pause()
-            if _is_capturing():
+            if cards.is_capturing():  # the graph would record the snapshot's copies
                 watching = False
+                self.guard.capture()
                 return function(*args, **kwargs)
             if self.runner.waiting:
                 self.runner.settle()
             self._last_chunk.let_go()
             call = Call(module, anatomy, method, function, args, kwargs)
+            call.within = self._within
             if call.tensors:
-                self.running = call
+                self.running, self.place = call, ("forward", call.name)
                 result, large = self._record_and_run(call)
                 watching = large or bool(self.tape.calls and self.tape.waiting())
                 return result
@@ -139,7 +178,7 @@ class Session:
             anatomy.is_model = False
             call.rewind()
         finally:
-            self.running = None
+            self.running, self.place = None, ("loss" if watching else "cell", None)
             self._resume(watching)
         return function(*args, **kwargs)
 
@@ -158,21 +197,26 @@ class Session:
             self._needs_graph |= any(
                 getattr(module, name, False) for name in ("find_unused_parameters", "static_graph")
             )
-        elif method == "forward" and checkpointing.is_plain_sequence(module):
-            return checkpointing.run_in_order(
-                checkpointing.grouped(module, math.inf), *args, **kwargs
-            )
-        return function(*args, **kwargs)
+            return function(*args, **kwargs)
+        outer = self._within
+        try:
+            self._within = outer or (type(module).__name__ if anatomy.runs_once() else None)
+            if method == "forward" and checkpointing.is_plain_sequence(module):
+                groups = checkpointing.grouped(module, math.inf)
+                return checkpointing.run_in_order(groups, *args, **kwargs)
+            return function(*args, **kwargs)
+        finally:
+            self._within = outer
 
     def _record_and_run(self, call: Call) -> tuple[Any, bool]:
         anatomy, runner = call.anatomy, self.runner
         if any(type(tensor) is microbatch.Lazy for tensor in call.tensors):
             call.bind(microbatch.materialize(call.leaves))
-        if id(call.module) not in self.models:
-            self.models[id(call.module)] = weakref.ref(call.module)
         if anatomy.sharded or not self._splits or (call.tree and call.tree.has_cache):
             return self._hands_off(call), False
         site, margin = self.planner.site(call), self.tape.margin
+        site.conclude_observation(self.journal.steps, call.settings.grad)
+        self.guard.before_call(call, site)
         margin.is_moot |= site.pressed and call.settings.grad
         self._remember(call)
         entry = ModelCall(call, site, self.journal.steps, margin)
@@ -188,6 +232,7 @@ class Session:
         # The user's checkpoint could not recompute this, so the backward starts from the tape.
         entry.dropped = site.pressed and capture.inside_checkpoint()
         results = entry.finish(result, plan)
+        self.guard.review([entry])
         large = False
         if call.settings.grad and recording.attach(entry, results, entry.since):
             entry.keep_changed_inputs()
@@ -195,6 +240,8 @@ class Session:
             self.tape.add(entry)
         else:
             site.succeeded()
+            if not self.tape.waiting():
+                self.guard.step_ended(training=False)
             large = any(
                 type(t) is microbatch.Lazy or t.numel() * 4 > _LARGE_OUTPUT for t in results
             )
@@ -211,12 +258,18 @@ class Session:
             self.journal.oom(error, "forward", call.name)
             self.recovery.cause = error
             forget(error)
-        self._activations.free_waiting(graph.Freed())
+            is_paged = self.guard.take_over(error)
+        if not is_paged:
+            self._activations.free_waiting(graph.Freed())
         return call.remember(learning)
 
     def _hands_off(self, call: Call) -> Any:
         self.sharded = self.sharded or call.anatomy.sharded
         cached = self._splits and not call.anatomy.sharded
+        if cached:
+            self.guard.before_call(call, None)
+        else:
+            self.guard.disable()
         args, kwargs = call.args, call.kwargs
         call.bind([])  # a cache frees its old entries one by one, unless they are held here
         call.args, call.kwargs = args, kwargs
@@ -242,7 +295,11 @@ class Session:
                 recording.watch_hook(function, args[0], result)
                 return result
             entry = None
-            if torch.is_grad_enabled() and _needs_gradient(args, kwargs) and not _is_capturing():
+            if (
+                torch.is_grad_enabled()
+                and _needs_gradient(args, kwargs)
+                and not cards.is_capturing()
+            ):
                 entry = Operation(function, args, kwargs, self.tape.margin)
             if waiting := self.runner.waiting:
                 name, operands = (
@@ -283,12 +340,23 @@ class Session:
         collectives: int,
     ) -> Any:
         name = getattr(function, "__name__", "")
-        impure = recording.changes_in_place(name, kwargs) or name.startswith(("_foreach", "_fused"))
-        if not is_oom(error) or impure or internals.collectives_so_far() != collectives:
+        if not is_oom(error) or internals.collectives_so_far() != collectives:
             raise error
-        if entry is None and (result := in_chunks(function, args, kwargs)) is not None:
-            self.journal.oom(error, "loss")
-            return result
+        # Any other writes to a tensor only once it has all the memory that it needs.
+        half_done = name.startswith(("_foreach", "_fused")) and name.endswith("_")
+        if not (half_done or name in ("batch_norm", "instance_norm")) and self.guard.take_over(
+            error
+        ):
+            self.journal.oom(error, *self.place)
+            clear_frames(error)
+            if entry is not None and entry.rng_state:
+                entry.rng_state.restore()
+            try:
+                return function(*args, **kwargs)
+            except RuntimeError as again:
+                return self._operation_failed(function, args, kwargs, entry, again, collectives)
+        if recording.changes_in_place(name, kwargs) or self.place[0] != "loss":
+            raise error
         operands = list(pytree.tensors_in((args, kwargs)))
         return self.recovery.operation(lambda: function(*args, **kwargs), entry, operands, error)
 
@@ -308,14 +376,20 @@ class Session:
         try:
             self._pause()
             self._last_chunk.reach_backward()
+            calls = self.tape.waiting() if self.tape.calls else []
+            self.place = "backward", calls[-1].name if calls else None
             result = run(self._backward)
-            if self.tape.calls:
-                steps = self.journal.steps
-                watching = any(steps - call.step < _PATIENCE for call in self.tape.waiting())
+            self.guard.review(calls)
+            self.guard.step_ended(training=True)
+            # Up to the optimizer's step, for gradient clipping and the like.
+            watching = self._awaits_a_backward() or bool(
+                calls and self._splits and not self._pager.is_on
+            )
             if self.journal.waiting:
                 self.journal.flush()
             return result
         finally:
+            self.place = "loss" if self.tape.calls and self.tape.waiting() else "cell", None
             self._resume(watching)
 
     def backward_inside_a_model(self) -> None:
@@ -326,15 +400,13 @@ class Session:
             call.anatomy.is_model = False
             call.trained = True
 
+    def around_function(self, kind: type, args: Any) -> AbstractContextManager[None]:
+        return self._pager.around_function(kind, args)
+
     def free_graphs(self) -> None:
         """After a refusal: the user's variables still hold the failed step's graph."""
         roots = [tensor.grad_fn for tensor in self.tape.tensors()]
         graph.drop(roots, 0, (), graph.Freed())
-
-
-def _is_capturing() -> bool:
-    """A CUDA graph would record the snapshot's copies, and cannot wait for a copy to the host."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_redirected(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from jupyter_gpu.advice import freeing
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.options import Parser, checked, count
@@ -79,6 +80,7 @@ def _engine(extension: Extension, options: Namespace, sites: dict[Any, Any]) -> 
         Remembered(sites, (extension.cell_magics.source, chosen)),
         on_oom=lambda: extension.sampler.history.mark("oom"),
         spill_guard=free_before_spilling,
+        variables=lambda in_use: freeing.holders(shell, in_use),
     )
     engine.retry_from(shell.user_ns, own_names=True)
     return engine

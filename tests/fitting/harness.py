@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import gc
+import threading
+from collections import UserList
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
-from jupyter_gpu.fitting.utils import internals
+from jupyter_gpu.fitting.utils import host, internals
 from tests.support import card
 from tests.support.capped import CappedCpu
 
@@ -56,6 +59,13 @@ def room(device, size: float):
         device.cap(None)
 
 
+@contextmanager
+def full_host():
+    """The host has no room to page to, beyond its reserve."""
+    with mock.patch.multiple(host, available=lambda: 0, _WORTH_CHECKING=0):
+        yield
+
+
 def peak_of(device, run) -> int:
     gc.collect()
     base = device.live()
@@ -66,7 +76,13 @@ def peak_of(device, run) -> int:
 
 def flat(tensors) -> np.ndarray:
     """A copy in NumPy's memory, which is outside the cap."""
-    return np.concatenate([t.detach().cpu().numpy().ravel() for t in tensors if t is not None])
+    tensors = [tensor.detach() for tensor in tensors if tensor is not None]
+    copies = [
+        np.empty(tensor.shape, str(tensor.dtype).removeprefix("torch.")) for tensor in tensors
+    ]
+    for copy, tensor in zip(copies, tensors, strict=True):  # a view of it could not be paged
+        torch.from_numpy(copy).copy_(tensor)
+    return np.concatenate([copy.ravel() for copy in copies])
 
 
 def apart(got, expected) -> float:
@@ -100,7 +116,7 @@ class Counted(Net):
 
     def __init__(self):
         super().__init__()
-        seen = []
+        seen = UserList()
         self.note, self.seen = (lambda rows: seen.append(rows)), (lambda: seen)
 
     def forward(self, x):
@@ -204,9 +220,10 @@ def torch_state() -> dict[str, object]:
         "Module": dict(vars(nn.Module)),
         "Sequential.forward": nn.Sequential.forward,
         "Net.forward": Net.forward,
-        "Tensor": dict(vars(torch.Tensor)),
-        "comparisons": (torch.equal, torch.allclose),
-        "len": len,
+        "Tensor": {**vars(torch.Tensor), "__slotnames__": None},  # which pickle adds
+        "tensor": torch.tensor,
+        "Thread.start": threading.Thread.start,
+        "compile": torch.compile,
         "backward": torch.autograd.backward,
         "grad": torch.autograd.grad,
         "Function.apply": [vars(kind).get("apply") for kind in torch.autograd.Function.__mro__],

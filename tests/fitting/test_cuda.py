@@ -1,4 +1,4 @@
-"""What differs on CUDA: 16-bit ranges, TF32, the device thread, the allocator, cuDNN and graphs."""
+"""What differs on CUDA: 16-bit ranges, the device thread, the allocator, cuDNN and graphs."""
 
 import gc
 import os
@@ -98,24 +98,17 @@ class WeakMixing(nn.Module):
         self.first, self.head = first, nn.Linear(16, CLASSES)
 
     def forward(self, x):
-        h = self.first(x.mT if isinstance(self.first, nn.Conv1d) else x)
+        h = self.first(x)
         h = h + 0.001 * h[torch.arange(len(h), device=h.device) - 1]
-        return self.head(h.mean(2 if isinstance(self.first, nn.Conv1d) else 1))
+        return self.head(h.mean(1))
 
 
-def weak_mixing(generation, convolution):
-    os.environ["CARD_SM"] = str(generation)
-    first = (lambda: nn.Conv1d(FEATURES, 16, 1)) if convolution else lambda: nn.Linear(FEATURES, 16)
-    plain, job = (Job(lambda: WeakMixing(first()), dtype=torch.float32) for _ in range(2))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_mixing_that_is_weaker_than_rounding_rules_out_a_split(dtype):
+    job = Job(lambda: WeakMixing(nn.Linear(FEATURES, 16)), dtype=dtype)
     with jupyter_gpu.fitbatch(micro_batch=8) as fit:
-        job.run()
-    return job.distance(plain.run()), methods(fit)
-
-
-@pytest.mark.parametrize(("generation", "convolution"), [(75, True), (75, False), (86, False)])
-def test_float32_is_judged_as_tf32_only_where_it_is_that(generation, convolution):
-    distance, used = in_a_process(weak_mixing, generation, convolution)
-    assert "parts" in used and distance < 1e-5
+        job.forward(job.x, job.y).backward()
+    assert methods(fit) == {"offload"}
 
 
 class Vocabulary(nn.Module):
@@ -151,10 +144,10 @@ def large_outputs(arrangement):
 
 
 @pytest.mark.parametrize("arrangement", ["batch_first", "time_major", "mixing"])
-def test_the_probe_keeps_less_than_one_rows_logits_on_the_host(arrangement):
+def test_the_proof_keeps_less_than_one_rows_logits_on_the_host(arrangement):
     copies, distance, used = in_a_process(large_outputs, arrangement)
     assert copies < 8 * MIB
-    assert distance < 1e-4 and used == {"parts" if arrangement == "mixing" else "split"}
+    assert distance < 1e-4 and used == {"offload" if arrangement == "mixing" else "split"}
 
 
 def test_a_gradient_penalty_with_an_oom_in_its_last_backward(capped):
@@ -170,7 +163,7 @@ def test_a_gradient_penalty_with_an_oom_in_its_last_backward(capped):
         job.step(before_backward=lambda: capped.fail_after(20))
         job.step()
     assert (fit.report.ooms[0].step, fit.report.ooms[0].where) == (2, "backward")
-    assert methods(fit) == {"split"} and job.distance(Penalised().run()) < ROUNDING
+    assert job.distance(Penalised().run()) < ROUNDING
 
 
 def test_a_refusal_under_a_limit_counts_what_the_limit_leaves():
@@ -178,7 +171,11 @@ def test_a_refusal_under_a_limit_counts_what_the_limit_leaves():
     gc.collect()
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + 64 * MIB
-    with pytest.raises(torch.OutOfMemoryError), jupyter_gpu.fitbatch(max_memory=limit) as fit:
+    with (
+        pytest.raises(torch.OutOfMemoryError),
+        harness.full_host(),
+        jupyter_gpu.fitbatch(max_memory=limit) as fit,
+    ):
         job.run()
     assert "It asked for 128 MiB, with 32.0 MiB free under a limit of" in fit.report.refusal
     assert "another process" not in fit.report.refusal

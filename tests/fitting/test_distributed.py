@@ -115,7 +115,8 @@ def rank_main(rank, store, squeeze, setup):
         if squeeze and not squeeze.share and step == squeeze.step and not capped.failures():
             capped.cap(capped.live() + 30_000)  # enough for the head's gradient only
 
-    with jupyter_gpu.fitbatch() as fit:
+    starved = squeeze and (squeeze.share or 1) < 0.01
+    with harness.full_host() if starved else nullcontext(), jupyter_gpu.fitbatch() as fit:
         train(job, setup, before_forward, before_backward)
     capped.cap(None)
     dist.barrier()

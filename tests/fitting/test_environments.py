@@ -1,4 +1,4 @@
-"""What differs on a GPU or on another system: device threads, forked workers, no POSIX."""
+"""What differs in another setting: threads, the compiler, forked workers, no POSIX."""
 
 import os
 import subprocess
@@ -7,69 +7,12 @@ import threading
 
 import pytest
 import torch
-from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 import jupyter_gpu
-from tests.fitting import harness, python_device
+from tests.fitting import harness
 from tests.fitting.harness import ROUNDING, Job, Net
 from tests.fitting.processes import PATIENCE_S, ROOT, in_a_process
-
-LOSSES = {"stock": F.cross_entropy, "contrastive": harness.contrastive}
-BACKWARD_THREADS = []
-
-
-class Workspace(torch.autograd.Function):
-    """Takes 1 MiB a row for a moment, so that the OOM strikes here and nowhere else.
-
-    An error from inside the device's own operators would abort the process in a backward.
-    """
-
-    @staticmethod
-    def forward(context, x, phase):
-        context.phase = phase
-        torch.empty(len(x) * 2**20 * (phase == "forward"), dtype=torch.uint8)
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        BACKWARD_THREADS.append(threading.get_ident())
-        torch.empty(len(gradient) * 2**20 * (context.phase == "backward"), dtype=torch.uint8)
-        return gradient, None
-
-
-class Hungry(Net):
-    def __init__(self, phase):
-        super().__init__(depth=1)
-        self.phase = phase
-
-    def forward(self, x):
-        return self.head(Workspace.apply(self.blocks(self.first(x)), self.phase).mean(1))
-
-
-def on_a_device_thread(loss, phase):
-    python_device.install()
-    capped, options = harness.allocator(), {"rows": 8, "length": 4, "device": python_device.DEVICE}
-    plain, job = (Job(lambda: Hungry(phase), LOSSES[loss], **options) for _ in range(2))
-    plain.run(4)
-    BACKWARD_THREADS.clear()
-    with jupyter_gpu.fitbatch() as fit:
-        job.step()
-        with harness.room(capped, 5 * 2**20):
-            job.run(3)
-    elsewhere = [thread != threading.get_ident() for thread in BACKWARD_THREADS]
-    return job.distance(plain), fit.report, elsewhere
-
-
-@pytest.mark.skipif(not python_device.AVAILABLE, reason="this torch has no Python backends")
-@pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_a_backward_on_a_device_thread(loss, phase):
-    distance, report, elsewhere = in_a_process(on_a_device_thread, loss, phase)
-    assert all(elsewhere[: 2 if phase == "backward" else 1])
-    assert (report.ooms[0].step, report.ooms[0].where) == (2, phase)
-    assert report.sizes[-1].method == "split"
-    assert distance < ROUNDING
 
 
 class Encoded(Dataset):

@@ -29,17 +29,6 @@ RUNS = [
     for scenario in (SCENARIOS if os.environ.get("EVERY_SCENARIO") else [kind.scenario])
     if scenario
 ]
-# Known limits: in these scenarios a refusal is accepted.
-REFUSED = {
-    "checkpointed_in_segments": ["tight", "edge", "late"],
-    "grad_cam_hook_keeps_the_gradient": ["tight"],
-    "hook_adds_to_a_buffer": ["tight"],
-    "branch_in_a_gradient_hook": ["tight"],
-    "hook_for_the_forward_only": ["tight", "late"],
-    "reads_a_graph_through_a_closure": ["tight", "late"],
-    "whole_model_checkpointed": ["tight", "edge", "late"],
-}
-
 
 # Where the plain job itself cannot run, or is wrong.
 ON_THE_CPU_ONLY = "numpy_input_refilled", "targets_refilled_through_numpy", "sparse_embedding"
@@ -51,8 +40,8 @@ NOT_IN_FLOAT16 = (
 
 @pytest.fixture
 def precision(each_precision):
-    if harness.DEVICE == "cuda" and each_precision.dtype == torch.float64:
-        pytest.skip("float64 is left to the CPU, for time")
+    if (harness.DEVICE == "cuda") == (each_precision.dtype == torch.float64):
+        pytest.skip("for time, the CPU has float64 and the card has the others")
     with by_default(harness.DEVICE, each_precision.dtype):
         yield each_precision
     gc.unfreeze()
@@ -93,7 +82,7 @@ def test_kind(precision, capsys, name, scenario):
         assert len(job.seen) == len(plain.seen), "WRONG: values were lost or repeated"
     elif not refused:
         raise failure
-    elif not (kind.may_refuse or scenario in REFUSED.get(name, ())):
+    elif not kind.may_refuse:
         raise AssertionError(f"REFUSED{reason}") from failure
     if scenario == kind.scenario:
         assert remedies.used(job.fit.report) == remedies.expected(name, harness.DEVICE)

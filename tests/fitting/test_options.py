@@ -1,6 +1,7 @@
 """The options, the report and the notices, from Python and as a magic."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -124,12 +125,33 @@ def test_a_generous_max_memory_changes_nothing():
 
 
 @pytest.mark.card_too
-def test_exact_keeps_batchnorm_on_the_whole_batch(capped, capsys):
-    plain, job, report = fitted(capped, 0.55, harness.with_batchnorm, exact=True)
+@pytest.mark.parametrize(
+    "build", [harness.with_batchnorm, lambda: harness.Net(lambda: nn.Dropout(0.2), depth=9)]
+)
+@pytest.mark.parametrize(
+    ("method", "host"), [("offload", nullcontext), ("recompute", harness.full_host)]
+)
+def test_exact_keeps_batchnorm_and_dropout_as_they_are(capped, capsys, build, method, host):
+    def run(job):
+        torch.manual_seed(1)
+        return job.run()
+
+    plain, job = Job(build), Job(build)
+    need = harness.peak_of(capped, lambda: run(plain))
+    with harness.room(capped, 0.7 * need), host(), jupyter_gpu.fitbatch(exact=True) as fit:
+        run(job)
     assert job.distance(plain) < ROUNDING
     assert apart(*(harness.flat(j.model.buffers()) for j in (job, plain))) < ROUNDING
-    assert report.ooms and report.exact
-    assert "recomputed" in capsys.readouterr().err
+    assert fit.report.ooms and fit.report.exact and fit.report.sizes[-1].method == method
+    assert "is not split, since --exact" in capsys.readouterr().err
+
+
+@pytest.mark.card_too
+def test_batchnorm_sees_eight_samples_unless_fewer_are_asked_for(capped):
+    *_, report = fitted(capped, 0.12, harness.with_batchnorm)
+    assert {size.micro_batch for size in report.sizes} <= {None, 8}
+    *_, report = fitted(capped, 0.12, harness.with_batchnorm, micro_batch=2)
+    assert report.sizes[-1].micro_batch == 2
 
 
 @pytest.mark.card_too
@@ -138,13 +160,14 @@ def test_exact_refuses_where_only_a_split_would_fit(capped):
     state = harness.flat([*job.model.parameters(), *job.model.buffers()])
     with (
         pytest.raises(torch.OutOfMemoryError),
-        harness.room(capped, 500_000),
+        harness.room(capped, 2_800_000),
+        harness.full_host(),
         jupyter_gpu.fitbatch(exact=True) as fit,
     ):
         job.run()
     assert fit.report.refusal.startswith(CANNOT) and "--exact" in fit.report.refusal
     assert (harness.flat([*job.model.parameters(), *job.model.buffers()]) == state).all()
-    with harness.room(capped, 500_000), jupyter_gpu.fitbatch() as fit:
+    with harness.room(capped, 2_800_000), harness.full_host(), jupyter_gpu.fitbatch() as fit:
         job.step()
     assert fit.report.differences == ("BatchNorm",)
 
@@ -194,7 +217,7 @@ def test_the_magic_takes_the_options_and_reports_on_the_last_cell():
     assert asked.value < ROUNDING
     assert "6 steps" in report.stdout and "batch 32 as 4 × 8" in report.stdout
     assert "does not fit" in budget.stderr
-    assert "recomputed" in exact.stderr and "differs" not in exact.stderr
+    assert "is not split" in exact.stderr and "differs" not in exact.stderr
     assert last.stdout.startswith("0 steps, 0 out-of-memory errors")
 
 
@@ -215,17 +238,14 @@ def test_this_torch_passes_the_self_test():
         assert internals.self_test_of_backward.__wrapped__() is None
 
 
-def test_a_torch_whose_backward_fails_the_self_test_is_never_split(capped, monkeypatch):
+def test_a_torch_whose_backward_fails_the_self_test_is_never_split(capped, monkeypatch, capsys):
     monkeypatch.setattr(internals, "backward_keeps_graph", lambda: True)
     monkeypatch.setattr(
         internals, "self_test_of_backward", internals.self_test_of_backward.__wrapped__
     )
-    job = Job()
-    with pytest.raises(torch.OutOfMemoryError), jupyter_gpu.fitbatch() as fit:
-        job.step()
-        capped.fail_after(3)
-        job.step()
-    assert "is not supported (the check of kept_graph" in fit.report.refusal
+    plain, job, report = fitted(capped, 0.4)
+    assert job.distance(plain) == 0 and {size.method for size in report.sizes} == {"offload"}
+    assert "is not supported (the check of kept_graph" in capsys.readouterr().err
 
 
 def test_blocks_can_be_nested():

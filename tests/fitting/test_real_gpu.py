@@ -1,5 +1,6 @@
 """Real CUDA out-of-memory errors. The allocator's limit makes them, so any card will do."""
 
+import collections
 import gc
 
 import pytest
@@ -62,7 +63,12 @@ def test_a_refusal_leaves_the_card_clean():
     job = Job(rows=2, length=2**20, device="cuda:0")
     gc.collect()
     before = torch.cuda.memory_allocated()
-    with pytest.raises(torch.OutOfMemoryError), room(64 * MIB), jupyter_gpu.fitbatch() as fit:
+    with (
+        pytest.raises(torch.OutOfMemoryError),
+        room(64 * MIB),
+        harness.full_host(),
+        jupyter_gpu.fitbatch() as fit,
+    ):
         job.run()
     assert fit.report.refusal.startswith(CANNOT)
     assert torch.cuda.memory_allocated() <= before + MIB
@@ -160,12 +166,16 @@ class Stacked(nn.Module):
 def test_a_recomputed_cudnn_rnn_draws_what_it_drew_in_the_forward():
     model, x = Stacked().cuda(), torch.randn(1, 8, FEATURES).cuda().unsqueeze(0)
 
-    def oom(*_):
-        model.forward = real
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+    # For the plain try and the paged one. The engine would put a list's contents back.
+    errors = collections.UserList(torch.OutOfMemoryError("CUDA out of memory.") for _ in range(2))
 
-    real, model.forward = (lambda x: Stacked.forward(model, x[0].transpose(0, 1))), oom
-    with jupyter_gpu.fitbatch() as fit:
+    def forward(x):
+        if errors:
+            raise errors.pop()
+        return Stacked.forward(model, x[0].transpose(0, 1))
+
+    model.forward = forward
+    with harness.full_host(), jupyter_gpu.fitbatch() as fit:
         for _ in range(2):
             model.zero_grad()
             (loss := model(x).square().sum()).backward()

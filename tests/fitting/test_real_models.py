@@ -71,7 +71,7 @@ def gpt2():
 # The model, the options, and the remedy that it must get.
 JOBS = {
     "resnet_with_frozen_batchnorm": (lambda: resnet(False), {}, "split"),
-    "resnet_exact": (lambda: resnet(True), {"exact": True}, "recompute"),
+    "resnet_exact": (lambda: resnet(True), {"exact": True}, "offload"),
     "bert": (bert, {}, "split"),
     "gpt2": (gpt2, {}, "split"),
 }
@@ -111,11 +111,11 @@ def test_a_model_trains_through_failures_of_cuda_malloc(name, precision):
     with tf32(precision == "tf32"):
         need = peak_of(lambda: plain.append(gradient(*job, AUTOCAST[precision])))
         with filled_but_for(0.75 * need), jupyter_gpu.fitbatch(**options) as fit:
-            fitted = [gradient(*job, AUTOCAST[precision]) for _ in range(2 if SMALL else 5)]
+            fitted = [gradient(*job, AUTOCAST[precision]) for _ in range(3 if SMALL else 5)]
     errors = [apart(each, reference) for each in (*plain, *fitted)]
     methods = sorted({size.method for size in fit.report.sizes})
     print(f"MEASURED {name} | {precision} | {len(fit.report.ooms)} | {', '.join(methods)}", end="")
     print(f" | {errors[0]:.1e} | {max(errors[1:]):.1e}")
     assert fit.report.ooms and fit.report.exact
-    assert remedy in methods and "parts" not in methods, fit.report
+    assert fit.report.sizes[-1].method == remedy, fit.report
     assert max(errors[1:]) < 2 * errors[0] + 1e-3

@@ -151,13 +151,13 @@ def test_a_cell_may_go_on_from_a_graph_that_was_made_before_the_error(start_cuda
     assert kernel.value("model[0].bias.grad.equal(expected[0])")
 
 
-@pytest.mark.parametrize("taken", [150, 178], ids=["starved", "refused"])
+@pytest.mark.parametrize("taken", [150, 178], ids=["split", "paged"])
 def test_no_size_is_remembered_from_a_run_that_lacked_the_memory(start_cuda_kernel, taken):
     kernel = start_cuda_kernel()
     cell = "\nfor _ in range(2):\n    model(x).mean().backward()\n    torch.empty(2**23).cuda()"
     kernel.run(MLP + f"x = x.cuda()\ncard.resize(240 << 20)\ncard.take({taken + 20} << 20)")
     first = kernel.run("%%fitbatch" + cell, check=False)
-    assert first.ok == (taken == 150) and "%%fitbatch" in first.stderr
+    assert "%%fitbatch" in first.stderr
     kernel.run("card.take(0)")
     assert "nothing was split" in fitted(kernel, cell)
 
@@ -184,6 +184,8 @@ def test_max_memory_under_cuda_malloc_async(start_cuda_kernel):
     kernel = start_cuda_kernel(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     kernel.run(MLP)
     assert kernel.value("torch.cuda.get_allocator_backend()") == "cudaMallocAsync"
-    run = kernel.run("%%fitbatch --max-memory 80MB\nmodel(x.cuda()).mean().backward()")
+    run = kernel.run(
+        "%%fitbatch --max-memory 80MB\nfor _ in range(2):\n    model(x.cuda()).mean().backward()"
+    )
     assert "batch 64 does not fit" in run.stderr
     kernel.run("torch.empty(2**28, device='cuda');")

@@ -22,21 +22,12 @@ from jupyter_gpu.fitting.batching.chunking import (
     InDims,
     chunks_of,
     even_chunks,
+    inputs_of,
     likely_in_dims,
-    pick,
     take,
 )
 from jupyter_gpu.fitting.batching.evaluation import Result, evaluate
-from jupyter_gpu.fitting.batching.losses import (
-    BUILTIN_LOSSES,
-    BY_CLASS,
-    Formula,
-    Term,
-    Traced,
-    added,
-    options_of,
-    term_of,
-)
+from jupyter_gpu.fitting.batching.losses import Formula, Term, Traced, added
 from jupyter_gpu.fitting.batching.marks import fingerprint
 from jupyter_gpu.fitting.batching.samplewise import (
     DETACHING,
@@ -50,8 +41,6 @@ from jupyter_gpu.fitting.batching.samplewise import (
 from jupyter_gpu.fitting.batching.spec import ChunkSpec, Cost, OutDim
 
 __all__ = [
-    "BUILTIN_LOSSES",
-    "BY_CLASS",
     "DETACHING",
     "KEEP_DTYPE",
     "KNOWN",
@@ -73,9 +62,7 @@ __all__ = [
     "even_chunks",
     "fingerprint",
     "follow",
+    "inputs_of",
     "likely_in_dims",
-    "options_of",
-    "pick",
     "take",
-    "term_of",
 ]

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting.capture import extent
@@ -31,10 +29,6 @@ class InDims(NamedTuple):
     """For each leaf of a call, the dimension along which its samples lie, if it has any."""
 
     dims: tuple[int | None, ...]
-    outputs: tuple[int, ...] = ()  # the same for the leaves of its result, where that is not 0
-
-    def output_dim(self, index: int) -> int:
-        return self.outputs[index] if index < len(self.outputs) else 0
 
     def samples(self, leaves: Sequence[Any]) -> int:
         pairs = zip(leaves, self.dims, strict=True)
@@ -65,23 +59,28 @@ def take(leaf: Any, dim: int | None, chunk: Chunk) -> Any:
     return leaf[part] if dim == 0 else leaf[(slice(None),) * dim + (part,)]
 
 
-def pick(leaf: Any, dim: int | None, indices: list[int]) -> Any:
-    if dim is None:
-        return leaf
-    if isinstance(leaf, Tensor):
-        return torch.cat([leaf.detach().narrow(dim, index, 1) for index in indices], dim)
-    if isinstance(leaf, np.ndarray):
-        return leaf.take(indices, dim)
-    return type(leaf)(leaf[index] for index in indices)
+def inputs_of(
+    leaves: Sequence[Any], dims: Sequence[int | None], chunk: Chunk, trained: Sequence[bool] = ()
+) -> list[Any]:
+    """A micro-batch's inputs, as leaves of a graph of their own."""
+    inputs = list(leaves)
+    for index, (whole, dim) in enumerate(zip(leaves, dims, strict=True)):
+        if isinstance(whole, Tensor):
+            part = take(whole.detach(), dim, chunk)
+            part = part.contiguous() if dim and whole.is_contiguous() else part
+            wanted = trained[index] if trained else whole.requires_grad
+            inputs[index] = part.detach().requires_grad_(wanted)
+    return inputs
 
 
 def likely_in_dims(leaves: Sequence[Any]) -> Iterator[InDims]:
-    """Ways in which the leaves could make up a batch, likeliest first."""
-    first = next((extent(leaf) for leaf in leaves if isinstance(leaf, Tensor) and extent(leaf)), ())
+    """Ways in which the tensors could make up a batch, likeliest first. Other leaves stay whole."""
+    shapes = [extent(leaf) if isinstance(leaf, Tensor) else () for leaf in leaves]
+    first = next(filter(None, shapes), ())
     for samples in dict.fromkeys(size for size in first[:2] if size > 1):
         options = [
-            [*(dim for dim, size in enumerate(extent(leaf)[:3]) if size == samples), None]
-            for leaf in leaves
+            [*(dim for dim, size in enumerate(shape[:3]) if size == samples), None]
+            for shape in shapes
         ]
         ranks = itertools.product(*(range(len(choices)) for choices in options))
         ranked = sorted(itertools.islice(ranks, 4096), key=lambda r: (sum(map(bool, r)), sum(r)))
@@ -89,7 +88,5 @@ def likely_in_dims(leaves: Sequence[Any]) -> Iterator[InDims]:
         ranked.insert(1, tuple(int(len(choices) > 2) for choices in options))
         for rank in list(dict.fromkeys(ranked))[:_MOST_CANDIDATES]:
             dims = tuple(choices[index] for choices, index in zip(options, rank, strict=True))
-            if any(
-                a is not None and isinstance(x, Tensor) for a, x in zip(dims, leaves, strict=True)
-            ):
+            if any(dim is not None for dim in dims):
                 yield InDims(dims)

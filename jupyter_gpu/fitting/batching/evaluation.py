@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from operator import is_
@@ -11,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from jupyter_gpu.fitting.batching import losses
-from jupyter_gpu.fitting.batching.chunking import InDims
+from jupyter_gpu.fitting.batching.losses import OnLoss
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.utils import internals, modes, pytree
 from jupyter_gpu.fitting.utils.errors import CannotSplit, blamed_on
@@ -30,12 +29,10 @@ class Result:
         return [x.formula if isinstance(x, losses.Traced) else None for x in self.leaves]
 
 
-def evaluate(
-    call: Call, leaves: list[Any], in_dims: InDims, on_loss: Callable[[Tensor], object] | None
-) -> Result:
+def evaluate(call: Call, leaves: list[Any], on_loss: OnLoss | None) -> Result:
     """Runs the call on these leaves. Any beyond its own stand for its computed weights.
 
-    With `on_loss`, built-in losses are collected, and it is shown each of their operands.
+    With `on_loss`, built-in losses are collected, and each is computed through it.
     """
     args, kwargs = arguments = pytree.build(call.spec, leaves)
     versions = [internals.version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
@@ -50,7 +47,9 @@ def evaluate(
             ]
             stack.enter_context(Replaced(swaps))  # type: ignore[arg-type]
         if on_loss:
-            unbatched = {id(leaves[i]): i for i, dim in enumerate(in_dims.dims) if dim is None}
+            unbatched = {
+                id(x): i for i, x in enumerate(leaves) if isinstance(x, Tensor) and not x.dim()
+            }
             stack.enter_context(losses.collecting(terms, unbatched, on_loss))
         with blamed_on("model"):
             returned = call.function(*args, **kwargs)

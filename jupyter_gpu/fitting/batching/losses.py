@@ -39,6 +39,10 @@ class Term(NamedTuple):
         return (self.total / self.divisor if self.mean else self.total.clone()).to(self.dtype)
 
 
+# Is given a loss's arguments, whether its second dimension is classes, and what computes it.
+OnLoss = Callable[[dict[str, Any], bool, Callable[[], Term]], Term]
+
+
 def added(terms: list[Term]) -> Term:
     """The term of a batch from those of its micro-batches."""
     total = torch.stack([term.total for term in terms]).sum()
@@ -114,7 +118,7 @@ class Traced(Tensor):
             result = func(*args, **kwargs)
             name = getattr(func, "__name__", "")
             if not isinstance(result, Tensor) or name == "__get__":
-                if name in _READING and not _is_sanity_check(args[0]):
+                if name in _READING:
                     raise CannotSplit("its forward looks at the value of its loss")
                 if name in ("__setitem__", "register_hook", "retain_grad"):
                     args[0].formula = None
@@ -135,25 +139,13 @@ class Traced(Tensor):
             return _traced(result, formula, inputs) if formula or type(result) is cls else result
 
 
-def _is_sanity_check(tensor: Traced) -> bool:
-    """Whether it only tells if the loss is a number."""
-    formula = tensor.formula
-    while formula and not isinstance(formula.function, str):
-        if formula.function.__name__ in ("isnan", "isinf", "isfinite"):
-            return True
-        formula = formula.args[0] if isinstance(formula.args[0], Formula) else None
-    return False
-
-
 def _traced(tensor: Tensor, formula: Formula | None, inputs: dict[int, int]) -> Traced:
     traced = tensor if isinstance(tensor, Traced) else tensor.as_subclass(Traced)
     traced.formula, traced.inputs = formula, inputs
     return traced
 
 
-def collecting(
-    terms: list[Term], inputs: dict[int, int], on_operand: Callable[[Tensor], object]
-) -> Replaced:
+def collecting(terms: list[Term], inputs: dict[int, int], on_loss: OnLoss) -> Replaced:
     """Within it, each built-in loss that this thread reduces is added to `terms` and traced."""
     thread = threading.get_ident()
 
@@ -162,9 +154,7 @@ def collecting(
             options = options_of(loss, args, kwargs) if threading.get_ident() == thread else None
             if options is None or options["reduction"] == "none":
                 return loss(*args, **kwargs)
-            for operand in pytree.tensors_in(options):
-                on_operand(operand)
-            terms.append(term_of(loss, options))
+            terms.append(on_loss(options, loss in BY_CLASS, lambda: term_of(loss, options)))
             return _traced(terms[-1].value(), Formula("term", len(terms) - 1), inputs)
 
         call.__name__ = loss.__name__

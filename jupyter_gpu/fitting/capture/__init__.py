@@ -21,11 +21,9 @@ from jupyter_gpu.fitting.capture.anatomy import Anatomy, anatomy_of, forget_anat
 from jupyter_gpu.fitting.capture.call import Call, extent
 from jupyter_gpu.fitting.capture.callers import (
     Bookmark,
-    Line,
+    called_by_engine,
     called_by_user,
     inside_checkpoint,
-    is_users,
-    reader,
 )
 from jupyter_gpu.fitting.capture.contents import is_users_class
 from jupyter_gpu.fitting.capture.snapshot import Snapshot
@@ -34,14 +32,12 @@ __all__ = [
     "Anatomy",
     "Bookmark",
     "Call",
-    "Line",
     "Snapshot",
     "anatomy_of",
+    "called_by_engine",
     "called_by_user",
     "extent",
     "forget_anatomies",
     "inside_checkpoint",
-    "is_users",
     "is_users_class",
-    "reader",
 ]

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from io import IOBase
 from itertools import chain
 from operator import is_, methodcaller
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from jupyter_gpu.fitting.capture import contents
+from jupyter_gpu.fitting.capture.variables import Variables
 from jupyter_gpu.fitting.utils import internals, modes, rng
 from jupyter_gpu.fitting.utils.rng import GENERATORS
 
@@ -44,6 +46,7 @@ class Anatomy:
         modules = list(root.modules())
         kinds = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__}
         self.descendants = modules[1:]
+        self.rnns = [module for module in self.descendants if isinstance(module, nn.RNNBase)]
         self._children = [d for d in map(internals.children_of, modules) if len(d)]
         self._known_children = values_of(self._children)
         self.weight_homes = [d for d in map(internals.parameters_of, modules) if len(d)]
@@ -69,17 +72,18 @@ class Anatomy:
             for key, value in attributes.items()
             if key not in internals.MODULE_KEYS
         ]
+        functions = [value for *_, value in custom if isinstance(value, FunctionType | MethodType)]
+        self.has_users_code = any(map(contents.is_users_class, set(map(type, modules)))) or any(
+            contents.is_users_module(function.__module__ or "") for function in functions
+        )
         self.generators = [value for *_, value in custom if isinstance(value, GENERATORS)]
         # An iterator cannot be wound back, so a model that holds one is not run twice.
         self._has_iterator = any(
             isinstance(value, Iterator) and not isinstance(value, IOBase) for *_, value in custom
         )
         self.containers = [(i, key) for i, key, value in custom if contents.is_container(value)]
-        self.outside = {
-            name: container
-            for kind in set(map(type, modules))
-            for name, container in contents.named_by_methods(kind)
-        }
+        self.variables = Variables([*dict.fromkeys(map(type, modules)), *functions])
+        self.generators += self.variables.generators
         self.is_model = bool(self.weight_homes) and not any(
             base.__module__.startswith("torchmetrics") for base in type(root).__mro__
         )
@@ -124,11 +128,6 @@ class Anatomy:
     def runs_once(self) -> bool:
         """Whether something inside it would notice a second run."""
         return self._has_iterator or self.has_inner_hooks()
-
-    def has_collectors(self) -> bool:
-        """Whether hooks inside it add to a list that an enclosing Hugging Face model returns."""
-        homes = (getattr(hook, "__module__", None) or "" for hook in values_of(self._inner_hooks))
-        return any(home.startswith("transformers.") for home in homes)
 
     def computed_weights(self, root: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
         """Tensors on the modules that have a graph, as under DataParallel or functional_call."""

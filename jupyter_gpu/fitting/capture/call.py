@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ from jupyter_gpu.fitting.utils.modes import Settings
 from jupyter_gpu.fitting.utils.rng import RngState
 from jupyter_gpu.patching import Undo
 
-_LARGEST_TRIAL_COPY = 1 << 30
+_LARGEST_COPY = 1 << 30
 _serials = itertools.count()
 _NO_RNG_STATE = RngState(())
 
@@ -45,6 +46,7 @@ class Call:
             self.spec, self.leaves = self.tree.spec, self.tree.leaves
             self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.count, self.serial = len(self.leaves), next(_serials)
+        self.within: str | None = None  # a model that runs once, of which this is a part
         self.fused = False  # whether a loss was computed along with it
         self.trained = False  # whether its forward has run a backward
         self.settings = Settings.now()
@@ -82,7 +84,7 @@ class Call:
             index: host.copy(tensor)
             for index, tensor in enumerate(self.tensors)
             if host.is_dense(tensor)
-            and tensor.nbytes < _LARGEST_TRIAL_COPY
+            and tensor.nbytes < _LARGEST_COPY
             and host.has_room(tensor.nbytes)
             and not host.overlaps(tensor)
         }
@@ -95,7 +97,7 @@ class Call:
         return {tensor.device for tensor in self.tensors + self.weights if not tensor.is_cpu}
 
     def shares(self) -> dict[torch.device, float]:
-        """How its memory is spread over its devices: evenly, until a probe has measured that."""
+        """How its memory is spread over its devices: evenly, until a proof has measured that."""
         devices = self.devices()
         return self.anatomy.shares or dict.fromkeys(devices, 1 / max(len(devices), 1))
 
@@ -115,6 +117,11 @@ class Call:
             for leaf in self.inputs()
         ]
         return pytree.outline(self.spec), *leaves, self.snapshot.switches(), self.settings
+
+    def numbers(self) -> Hashable:
+        """All else that the forward is given or finds on the model, and that is not a tensor."""
+        others = [pickle.dumps(leaf) for leaf in self.leaves if not isinstance(leaf, Tensor)]
+        return *others, *pytree.numbers(self.spec), *self.snapshot.numbers()
 
     def original(self) -> Any:
         self.attempted = True
@@ -138,10 +145,6 @@ class Call:
             if buffer.is_floating_point()
         ]
 
-    def renormalizes(self) -> bool:
-        """An Embedding with `max_norm` changes its weight, in a way that can be repeated."""
-        return any(getattr(module, "max_norm", None) for module in self.module.modules())
-
     def changed_inputs(self) -> list[int]:
         versions = list(map(internals.version, self.tensors))
         if versions == self.versions:
@@ -153,7 +156,7 @@ class Call:
         if self.trained:
             return f"{self.name} had run a backward inside its forward. Start with --micro-batch N."
         versions = list(map(internals.version, self.weights))
-        if versions != self.weight_versions and not self.renormalizes():
+        if versions != self.weight_versions:
             return f"the weights of {self.name} have changed since its forward began."
         if self.tensors and any(
             i not in self.copies or self.tensors[i].requires_grad for i in self.changed_inputs()
@@ -203,23 +206,14 @@ class Call:
         finally:
             self.bind([])
 
-    def looks_random(self) -> bool:
-        """Whether micro-batches would change it, for a call that the probe could not run."""
-        return any(
-            module.training and (internals.is_batchnorm(module) or getattr(module, "p", 0) != 0)
-            for module in self.module.modules()
-        )
-
     def has_cudnn_dropout(self) -> bool:
         """cuDNN's RNNs draw from a state of their own, which cannot be saved.
 
         They seed it from the generator whenever that has been set. So two runs draw alike only if
         the generator is set before both, and then neither draws what the plain cell would have.
         """
-        return any(weight.is_cuda for weight in self.weights[:1]) and any(
-            isinstance(module, nn.RNNBase) and module.training and module.dropout > 0
-            for module in self.module.modules()
-        )
+        rnns = [self.module] if isinstance(self.module, nn.RNNBase) else self.anatomy.rnns
+        return any(rnn.training and rnn.dropout > 0 and self.weights[0].is_cuda for rnn in rnns)
 
     @contextmanager
     def aside(self) -> Iterator[None]:

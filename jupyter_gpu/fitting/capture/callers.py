@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
 
 from jupyter_gpu.fitting.capture.contents import is_users_module
 
-_READS = "jupyter_gpu.fitting.verify.reads"
+_PATCHES = "jupyter_gpu.fitting.verify.reads", "jupyter_gpu.fitting.verify.tracing"
 
 
 def _stack() -> Iterator[FrameType]:
@@ -40,20 +39,13 @@ def called_by_user() -> bool:
     return frame is not None and is_users(frame)
 
 
-class Line(NamedTuple):
-    file: str
-    number: int
-    is_users: bool
-
-
-def reader() -> Line | None:
-    """The line that is reading a tensor through `reads`, unless it is the engine's own."""
+def called_by_engine() -> bool:
+    """Whether the engine's own code is reading a tensor, through one of the patches in `verify`."""
     for frame in _stack():
         module = _module(frame)
-        if module.partition(".")[0] != "torch" and module not in (__name__, _READS):
-            line = Line(frame.f_code.co_filename, frame.f_lineno, is_users_module(module))
-            return None if module.startswith("jupyter_gpu.") else line
-    return None
+        if module.partition(".")[0] != "torch" and module not in (__name__, *_PATCHES):
+            return module.startswith("jupyter_gpu.")
+    return False
 
 
 def inside_checkpoint() -> bool:

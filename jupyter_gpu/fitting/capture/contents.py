@@ -7,7 +7,6 @@ import os
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator
 from operator import is_
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+PLAIN = (bool, int, float, str)
 _INSTALLED = ("site-packages", "dist-packages", sysconfig.get_path("stdlib") + os.sep)
 _MOST_ITEMS = 256  # of a longer list only the end is kept, and of a larger dict only the length
 _LARGEST_ARRAY = 4096
@@ -49,24 +49,6 @@ def is_container(value: object) -> bool:
     )
 
 
-def named_by_methods(kind: type) -> Iterator[tuple[str, Any]]:
-    """The global and enclosed containers that the methods of a user's module mention."""
-    for base in filter(is_users_class, kind.__mro__):
-        for name, method in vars(base).items():
-            method = getattr(method, "__wrapped__", method)
-            if name.startswith("__") or not hasattr(method, "__code__"):
-                continue
-            found = {key: method.__globals__.get(key) for key in method.__code__.co_names}
-            for key, cell in zip(
-                method.__code__.co_freevars, method.__closure__ or (), strict=True
-            ):
-                try:
-                    found[key] = cell.cell_contents
-                except ValueError:  # not assigned yet
-                    continue
-            yield from ((key, value) for key, value in found.items() if is_container(value))
-
-
 class Contents:
     """What a container and the small ones in it hold now."""
 
@@ -97,6 +79,11 @@ class Contents:
             for container, length, items in self._kept
             if len(container) != length or not unchanged(_items(container), items)
         ]
+
+    def settings(self) -> list[Any]:
+        """The numbers and flags that had a name in it. A list is more likely a log."""
+        named = (items for *_, items in self._kept if isinstance(items, dict))
+        return [value for items in named for value in items.values() if type(value) in PLAIN]
 
     def restore(self) -> None:
         for container, length, items in self._kept:

@@ -18,9 +18,9 @@ from jupyter_gpu.fitting.utils import host, internals, modes
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
 
 _SMALL_BUFFER = 1 << 14  # elements; larger ones are copied only if they were seen to change
-_LARGEST_TRIAL_COPY = 1 << 26  # bytes
+_LARGEST_COPY = 1 << 26  # bytes
 _BULKY = 1 << 14  # bytes
-OUTSIDE = -1  # in place of a module's position, for a global container
+OUTSIDE = -1  # in place of a module's position, for a global variable
 _training = methodcaller("get", "training")
 
 
@@ -59,6 +59,7 @@ class Snapshot:
         "_hooks",
         "_root",
         "_trained",
+        "_variables",
         "_weights",
     )
 
@@ -73,6 +74,7 @@ class Snapshot:
         self._trained = [weight is not None and weight.requires_grad for weight in self._weights]
         self._buffers: list[tuple[Any, str, Tensor | None, int]] = []
         self._copies: list[tuple[list[Tensor], Tensor]] = []
+        self._variables = anatomy.variables.values()
         if anatomy.is_custom:
             self._keep_attributes()
         if anatomy.buffers:
@@ -87,16 +89,20 @@ class Snapshot:
         ]
         return *self._flags, *self._trained, *plain
 
-    def numbers(self) -> list[float]:
+    def numbers(self) -> list[object]:
         """Such as an epoch, with which a part of the forward may begin."""
-        return [x for x in values_of(self._attributes) if type(x) in (int, float) and x == x]
+        found = [x for x in values_of(self._attributes) if type(x) in (int, float)]
+        found += [x for x in self._variables if type(x) in contents.PLAIN]
+        if self._anatomy.has_users_code:
+            found += [x for container in self._containers.values() for x in container.settings()]
+        return [x for x in found if x == x]
 
     def _keep_attributes(self) -> None:
         self._attributes = list(map(dict.copy, self._anatomy.custom_attributes(self._root)))
         for index, key in self._anatomy.containers:
             if contents.is_container(container := self._attributes[index].get(key)):
                 self._containers[index, key] = Contents(container)
-        for name, container in self._anatomy.outside.items():
+        for name, container in self._anatomy.variables.containers.items():
             self._containers[OUTSIDE, name] = Contents(container)
         self._release_bulky()
 
@@ -118,7 +124,7 @@ class Snapshot:
                 if buffer.numel() <= _SMALL_BUFFER:
                     groups[buffer.device, buffer.dtype].append(buffer)
                 elif index in self._anatomy.moving or (
-                    thorough and buffer.is_floating_point() and buffer.nbytes < _LARGEST_TRIAL_COPY
+                    thorough and buffer.is_floating_point() and buffer.nbytes < _LARGEST_COPY
                 ):
                     self._copies.append(([buffer], host.copy(buffer).view(-1)))
         with modes.grad(False):
@@ -134,8 +140,10 @@ class Snapshot:
 
     def covers(self, tensor: Tensor) -> bool:
         """Whether `restore` undoes a write to this tensor's memory."""
-        storage = tensor.untyped_storage()
-        return any(b.untyped_storage() is storage for buffers, _ in self._copies for b in buffers)
+        storage = internals.storage_of(tensor)
+        return any(
+            internals.storage_of(b) is storage for buffers, _ in self._copies for b in buffers
+        )
 
     def lost_buffer(self) -> str | None:
         """The name of a buffer that was changed in place and cannot be restored."""
@@ -156,6 +164,7 @@ class Snapshot:
             now.update({k: _alive(v) for k, v in then.items() if k != "forward"})
         for container in self._containers.values():
             container.restore()
+        self._anatomy.variables.assign(self._variables)
         self._restore_weights()
         self._restore_hooks()
         if buffers:
@@ -209,6 +218,12 @@ class Snapshot:
             for key, value in new.items():
                 if key != "forward" and (key not in old or _alive(old[key]) is not value):
                     found[index, key] = value
+        variables = self._anatomy.variables
+        for name, now, then in zip(
+            variables.names, variables.values(), self._variables, strict=True
+        ):
+            if now is not then:
+                found[OUTSIDE, name] = now
         for place, container in self._containers.items():
             if changed := container.changed():
                 found.setdefault(place, changed)
@@ -223,6 +238,8 @@ class Snapshot:
         """After a call: notes what later snapshots must copy, and what they must not hold."""
         anatomy = self._anatomy
         for place, value in changes.items():
+            if place[0] == OUTSIDE:
+                continue
             if isinstance(value, Tensor) and host.is_dense(value) and value.nbytes > _BULKY:
                 anatomy.bulky.add(place)
             elif contents.is_container(value) and place not in self._containers:

@@ -14,26 +14,6 @@ out to change its input raises `StartOver`, and is left out of the next attempt.
 """
 
 from jupyter_gpu.fitting.checkpointing.block import Checkpoints, StartOver
-from jupyter_gpu.fitting.checkpointing.selection import (
-    block_size,
-    grouped,
-    is_block,
-    is_plain_sequence,
-    overriding,
-    run_in_order,
-    unwrapped,
-    worth_splitting,
-)
+from jupyter_gpu.fitting.checkpointing.selection import grouped, is_plain_sequence, run_in_order
 
-__all__ = [
-    "Checkpoints",
-    "StartOver",
-    "block_size",
-    "grouped",
-    "is_block",
-    "is_plain_sequence",
-    "overriding",
-    "run_in_order",
-    "unwrapped",
-    "worth_splitting",
-]
+__all__ = ["Checkpoints", "StartOver", "grouped", "is_plain_sequence", "run_in_order"]

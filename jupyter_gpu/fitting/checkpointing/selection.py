@@ -1,4 +1,4 @@
-"""Chooses the blocks or submodules of a model, and routes their calls through the engine."""
+"""Chooses the blocks of a model, and routes their calls through the engine."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.patching import Replaced
 
 RunModule = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_CHEAP_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.PReLU)
 
 
 def layers(module: nn.Module) -> int:
@@ -41,11 +40,6 @@ def works_in_place(module: nn.Module) -> bool:
 def is_plain_sequence(module: nn.Module) -> bool:
     method = vars(module).get("forward", type(module).forward)
     return getattr(method, "__func__", method) is nn.Sequential.forward
-
-
-def unwrapped(module: nn.Module, forward: Callable[..., Any]) -> Replaced:
-    """Within it, a module that `overriding` has chosen has its own forward again."""
-    return Replaced([(vars(module), "forward", forward)])
 
 
 def grouped(sequence: nn.Module, size: float) -> list[nn.Module]:
@@ -123,12 +117,6 @@ def _children(
             override(module, functools.partial(run_in_order, steps))
             return iter(steps)
     return module.children()
-
-
-def worth_splitting(module: nn.Module) -> bool:
-    cheap = type(module) in _CHEAP_LAYERS or internals.keeps_running_statistics(module)
-    anatomy = anatomy_of(module)
-    return anatomy.is_model and not cheap and not anatomy.has_collectors()
 
 
 def is_block(module: nn.Module, size: float) -> bool:

@@ -10,15 +10,8 @@ from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.checkpointing import Checkpoints
 from jupyter_gpu.fitting.microbatch.job import WantedLeaves
 from jupyter_gpu.fitting.microbatch.last_chunk import LastChunk
-from jupyter_gpu.fitting.planning import (
-    Budget,
-    Checkpoint,
-    Plan,
-    Planner,
-    Strategy,
-    Whole,
-    strategy_of,
-)
+from jupyter_gpu.fitting.paging import Pager
+from jupyter_gpu.fitting.planning import Budget, Checkpoint, Plan, Planner, Strategy, strategy_of
 from jupyter_gpu.fitting.utils import host, modes
 from jupyter_gpu.fitting.utils.journal import Journal
 
@@ -30,6 +23,7 @@ class Context:
     planner: Planner
     journal: Journal
     budget: Budget
+    pager: Pager
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     last_chunk: LastChunk = field(default_factory=LastChunk)
     wanted: WantedLeaves = field(default_factory=WantedLeaves)
@@ -42,9 +36,9 @@ class Context:
             if self.budget.active:
                 stack.enter_context(self.budget.around(call.devices()))
             stack.enter_context(modes.without_reentry())
-            if isinstance(plan, Whole) or strategy is not Strategy.NONE:
+            if strategy is not Strategy.NONE:
                 stack.enter_context(modes.uncompiled())
-            if strategy is Strategy.OFFLOAD:
+            if strategy is Strategy.OFFLOAD:  # the pager sees nothing of a counted budget
                 stack.enter_context(host.OffloadSaved())
             elif strategy is Strategy.CHECKPOINT:
                 kept = plan.kept if isinstance(plan, Checkpoint) else 0

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -14,6 +14,8 @@ from jupyter_gpu.fitting import batching
 from jupyter_gpu.fitting.batching import Chunk, OutDim
 from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.patching import Replaced
+
+_T = TypeVar("_T")
 
 
 class ChunkRun(NamedTuple):
@@ -64,8 +66,8 @@ class Job:
         """The surroundings for running it again later. Refuses if those are gone."""
         raise NotImplementedError
 
-    def recover(self, error: BaseException) -> bool:
-        """After an OOM in a replay: arranges for another try that needs less, if it can."""
+    def persist(self, attempt: Callable[[], _T]) -> _T:
+        """Runs a replay, and gets it past an OOM if it can."""
         raise NotImplementedError
 
     def as_it_is(self) -> AbstractContextManager[Any]:
@@ -81,14 +83,7 @@ class Job:
 
     def on_chunk(self, chunk: Chunk) -> ChunkRun:
         since = internals.next_sequence_number()
-        inputs = []
-        for whole, dim, trained in zip(self.inputs, self.dims, self.trained, strict=True):
-            if isinstance(whole, Tensor):
-                part = batching.take(whole.detach(), dim, chunk)
-                part = part.contiguous() if dim and whole.is_contiguous() else part
-                inputs.append(part.detach().requires_grad_(trained))
-            else:
-                inputs.append(batching.take(whole, dim, chunk))
+        inputs = batching.inputs_of(self.inputs, self.dims, chunk, self.trained)
         outputs = self.run(inputs, chunk)
         return ChunkRun(inputs, outputs, since, internals.next_sequence_number() - since)
 
@@ -108,5 +103,5 @@ class Extension(Job):
     def aside(self) -> AbstractContextManager[Any]:
         return self.base.aside()
 
-    def recover(self, error: BaseException) -> bool:
-        return self.base.recover(error)
+    def persist(self, attempt: Callable[[], _T]) -> _T:
+        return self.base.persist(attempt)

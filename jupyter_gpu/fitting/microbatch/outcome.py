@@ -104,7 +104,8 @@ class Outcome:
 
     def _look_ahead(self) -> None:
         job, chunk = self._job, self._job.chunks[0]
-        job.head = job.on_chunk(chunk)
+        with job.metered():
+            job.head = job.on_chunk(chunk)
         for index, part in enumerate(job.head.outputs[: job.output_count]):
             if isinstance(dim := job.out_dims[index], int) and part.dim() > dim:
                 shape, order = joined_form(part, dim, chunk)
@@ -141,7 +142,8 @@ class Outcome:
             if job.plan.offload_outputs and like.nbytes > limit
         ]
         early = None if total is None or grad_output is None else (total, grad_output)
-        done, values = replay.forward(fused or job, on_host, early)
+        with job.metered():
+            done, values = replay.forward(fused or job, on_host, early)
         job.check_branches()
         done.fragile = job.spec.float16
         job.commit(values)

@@ -16,8 +16,9 @@ from jupyter_gpu.fitting.batching import Chunk, fingerprint
 from jupyter_gpu.fitting.microbatch.job import ChunkRun, Extension, Job
 from jupyter_gpu.fitting.microbatch.joining import join
 from jupyter_gpu.fitting.utils import graph, internals, modes, tolerances
-from jupyter_gpu.fitting.utils.errors import CannotSplit, is_oom, mark_unrecoverable
+from jupyter_gpu.fitting.utils.errors import CannotSplit, mark_unrecoverable
 from jupyter_gpu.fitting.utils.interception import interception_disabled
+from jupyter_gpu.fitting.verify import Outdated
 
 
 @dataclass
@@ -228,15 +229,12 @@ def _differentiable(
 
 
 def _persist(job: Job, attempt: Callable[[], dict[int, Tensor]]) -> dict[int, Tensor]:
-    while True:
-        try:
-            return attempt()
-        except CannotSplit as reason:
-            why = f"{job.name} could not be run again for the backward, since {reason}."
-            raise mark_unrecoverable(None, why) from None
-        except RuntimeError as error:
-            if not (is_oom(error) and job.recover(error)):
-                raise
+    try:
+        return job.persist(attempt)
+    except (CannotSplit, Outdated) as signal:
+        since = str(signal) or "it took another branch"
+        why = f"{job.name} could not be run again for the backward, since {since}."
+        raise mark_unrecoverable(None, why) from None
 
 
 class _Replay(torch.autograd.Function):

@@ -5,35 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import batching, capture, planning, verify
+from jupyter_gpu.fitting import batching, capture, planning
 from jupyter_gpu.fitting.batching import Chunk, Formula, OutDim, Result, Term, evaluate, fingerprint
 from jupyter_gpu.fitting.capture import Call, Snapshot
 from jupyter_gpu.fitting.microbatch.context import Context
 from jupyter_gpu.fitting.microbatch.job import ChunkRun, Job
-from jupyter_gpu.fitting.planning import MicroBatch, Role, Site, Strategy
+from jupyter_gpu.fitting.planning import MicroBatch, Site, Strategy
 from jupyter_gpu.fitting.utils import errors, graph, host, internals, modes, pytree, rng, tolerances
 from jupyter_gpu.fitting.utils.errors import CannotSplit, is_oom, mark_unrecoverable, on_a_chunk
-from jupyter_gpu.fitting.utils.logs import log
 from jupyter_gpu.fitting.utils.rng import RngState
-from jupyter_gpu.fitting.verify import BRANCHES, check_branches
+from jupyter_gpu.fitting.verify import Outdated, Path, compared
 from jupyter_gpu.oom import clear_frames
 from jupyter_gpu.patching import Undo
 
-_MOST_FOR_A_SUBMODULE = 1  # retries in a backward; more seldom help, as the cause lies outside it
+_T = TypeVar("_T")
 
 
 class Split(Job):
     """Its outputs are the call's tensors, each built-in loss's total and count, then statistics."""
 
     def __init__(self, call: Call, site: Site, plan: MicroBatch, context: Context) -> None:
-        sizes = {plan.batch_size, *(chunk.size for chunk in plan.chunks)}
-        if plan.spec.thresholds and not plan.spec.thresholds.cover(call, sizes):
-            raise CannotSplit(BRANCHES)
         self.call, self.site, self.plan, self.spec = call, site, plan, plan.spec
         self.name, self.eps, self.chunks = call.name, plan.spec.eps, plan.chunks
         self.inputs, self.dims = call.inputs(), list(plan.spec.in_dims.dims)
@@ -41,17 +37,19 @@ class Split(Job):
         if plan.spec.leaves is not None:
             self.lasting = plan.spec.leaves | set(map(id, call.weights))
         self.drew = False
-        self._setbacks = 0  # OOMs in its replay
         self.head: ChunkRun | None = None  # the first micro-batch, if it has run ahead
         self._context = context
         self._statistics = call.running_statistics()
         self._writes: list[bool] | None = None
         self._rng_state: dict[Chunk, RngState] = {}
-        self._paths: dict[Chunk, verify.Path] = {}
+        self._path = Path(plan.spec.reads)
+        # The user's code may read anything, so its first micro-batch is traced in every step.
+        self._traced = plan.chunks[0] if call.anatomy.has_users_code else None
+        self._is_compared = plan.spec.serial == call.serial
         self._state: dict[tuple[int, str], object] = {}
         self._first: Result | None = None  # without its tensors
         self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
-        self._watched += [] if call.renormalizes() else call.weights
+        self._watched += call.weights
         self._versions = list(map(internals.version, self._watched))
 
     @property
@@ -69,36 +67,54 @@ class Split(Job):
         before = self._buffers()
         rng_state = self._rng_state.setdefault(chunk, RngState(call.rng_state.sources))
         rng_state.restore()  # also in the first pass: see Call.has_cudnn_dropout
-        eager: AbstractContextManager[Any] = modes.uncompiled() if spec.terms else nullcontext()
-        with (
-            call.settings.applied(),
-            eager,
-            self._context.surroundings(call, self.plan),
-            self._recording(chunk),
-            on_a_chunk(),
-        ):
-            result = evaluate(call, inputs, spec.in_dims, id if spec.terms else None)
+        if spec.shares_a_draw:
+            call.rng_state.restore(torch.default_generator)
+        compares = chunk == self._traced and not self._is_compared
+        is_eager = spec.terms or chunk == self._traced
+        eager: AbstractContextManager[Any] = modes.uncompiled() if is_eager else nullcontext()
+        with call.settings.applied(), eager, on_a_chunk(Outdated):
+            if compares and self.plan.strategy is Strategy.NONE:
+                result = self._compared(inputs, chunk)
+            else:
+                if compares:
+                    with call.aside(), torch.autograd.graph.saved_tensors_hooks(id, torch.empty):
+                        self._compared(inputs, chunk)
+                with self._context.surroundings(call, self.plan), self._following():
+                    result = evaluate(call, inputs, _computed if spec.terms else None)
+        if rng_state.moved(host_only=True):
+            raise Outdated
         self._check_writes(before)
-        self.drew = self.drew or rng_state.moved()
+        self.drew = spec.random
         self._check_state()
         self._check(result)
         outputs = [result.leaves[index] for index in self._kept]
         outputs += [part for term in result.terms for part in (term.total, term.divisor)]
         return outputs + [buffer * (chunk.size / chunk.samples) for buffer in self._statistics]
 
-    def _recording(self, chunk: Chunk) -> AbstractContextManager[Any]:
-        if chunk in self._paths or not self.call.anatomy.is_custom:
-            return nullcontext()
-        return verify.recorded(self._paths.setdefault(chunk, {}))
+    def _compared(self, inputs: list[Any], chunk: Chunk) -> Result:
+        digests = self.spec.checked[chunk.size]
+        with (
+            self._context.surroundings(self.call, replace(self.plan, strategy=Strategy.NONE)),
+            compared(self.call, inputs, self._path, digests) as tracing,
+        ):
+            result = evaluate(self.call, inputs, tracing.loss)
+        self._is_compared = True
+        return result
+
+    def _following(self) -> AbstractContextManager[Any]:
+        return self._path.followed() if self.call.anatomy.is_custom else nullcontext()
 
     def check_branches(self) -> None:
         """After the first pass."""
-        if self._paths:
-            paths = {chunk: self._paths[chunk] for chunk in self.chunks}
-            with on_a_chunk():
-                check_branches(
-                    self.call, self.spec, paths, self.site.proofs.vouched, self.drop_last
-                )
+        self._path.confirm()
+
+    @contextmanager
+    def metered(self) -> Iterator[None]:
+        """If the pager has to help within it, later micro-batches are smaller."""
+        with self._context.pager.metered() as meter:
+            yield
+        if meter.shortfall:
+            self.site.split_was_paged(self.plan, meter.shortfall)
 
     def _check_state(self) -> None:
         """The last micro-batch's state is the one that stays, so all must leave the same."""
@@ -220,7 +236,7 @@ class Split(Job):
         try:
             with self.call.aside():
                 again = super().on_chunk(few).outputs
-        except (RuntimeError, CannotSplit) as error:
+        except (RuntimeError, CannotSplit, Outdated) as error:
             if isinstance(error, RuntimeError) and not is_oom(error):
                 raise
             clear_frames(error)
@@ -271,26 +287,30 @@ class Split(Job):
             self.site.last_chunk_was_in_the_way()
         return dropped
 
-    def recover(self, error: BaseException) -> bool:
-        context, call, plan = self._context, self.call, self.plan
-        context.journal.oom(error, "backward", self.name)
-        errors.tag(error, "replay")
-        freed = graph.Freed()
-        planning.release(error, None, freed)
-        if context.last_chunk.let_go(for_good=True):  # a later call's, for another backward
-            return True
-        shortage = context.planner.shortage(error, freed, call)
-        smaller = context.planner.replay_failed(call, self.site, plan, shortage)
-        if not self.is_exact:  # other micro-batches would not be the forward that the user saw
-            self.plan = replace(plan, early=False, strategy=Strategy.OFFLOAD)
-            return plan.strategy is not Strategy.OFFLOAD
-        self._setbacks += 1
-        if plan.role is Role.SUBMODULE and (self._setbacks > _MOST_FOR_A_SUBMODULE or not smaller):
-            return False  # it is the rest of the model that leaves no room
-        if not smaller:
-            mark_unrecoverable(error, planning.exhausted(call, plan))
-            return False
-        log.debug("The replay of %s goes on with %s", self.name, smaller)
-        self.plan, self.chunks = smaller, smaller.chunks
-        planning.announce(context.journal, call, self.site, smaller, self.drew)
-        return True
+    def persist(self, attempt: Callable[[], _T]) -> _T:
+        """Other micro-batches might not be the forward that the user saw, so these are paged."""
+        context = self._context
+        try:
+            with self.metered():
+                return attempt()
+        except RuntimeError as error:
+            errors.tag(error, "replay")
+            if (
+                not is_oom(error)
+                or context.pager.is_on
+                or context.budget.counts(self.call.devices())
+            ):
+                raise
+            context.journal.oom(error, "backward", self.name)
+            planning.release(error, None, graph.Freed())
+        context.last_chunk.let_go(for_good=True)
+        self.site.guard_again()
+        # A mode that is pushed in a backward ends with it.
+        with Undo(context.pager.stop), modes.uncompiled():
+            context.pager.start()
+            with self.metered():
+                return attempt()
+
+
+def _computed(options: dict[str, Any], by_class: bool, compute: Callable[[], Term]) -> Term:
+    return compute()

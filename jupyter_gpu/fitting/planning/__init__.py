@@ -1,22 +1,23 @@
 """What to try next. Nothing else writes what has been learnt about a model.
 
-Each model has a `Site` for each of its uses, which holds three things:
+Each model has a `Site` for each of its uses, which holds:
 
     memory    the room, and what the OOMs have shown about the need
-    proofs    the probe's answers, by the signature of the inputs
+    proofs    whether it can be split, by the signature of the inputs
+    trial     whether its forward can be run again in the backward
     one_pass  whether the loss is one that saves the second forward
 
 From those the `Planner` makes a `Plan`:
 
-    if the call can be split:
+    if the call is proven to split:
         Plain if it is expected to fit, or else MicroBatch with the fewest chunks that are
-        at the smallest size: checkpoint within each micro-batch, and then offload
-    else if its submodules may be split:  Submodules, Offload, and then both
-    else:                                 Checkpoint most blocks, all but one, Offload, and both
+        at the smallest size: checkpoint within each micro-batch, and page what is still too much
+    else:
+        Paged; if the host has no room for that, Checkpoint most blocks, and then all but one
 
-The room comes from CUDA. Elsewhere it comes from the error's text and from what the failed attempt
-freed, which is a lower bound. The need is linear in the number of the inputs' elements, so that one
-long batch does not slow the short ones.
+The room comes from CUDA. Elsewhere it comes from the pager, or from the error's text and what the
+failed attempt freed. The need is linear in the number of the inputs' elements, so that one long
+batch does not slow the short ones.
 
 Invariants:
 - After each failure the next plan needs less, or the planner says that none is left. That, and not
@@ -25,10 +26,16 @@ Invariants:
 - Sizes grow back when memory returns, and are kept for a re-run only if that has the same room.
 """
 
-from jupyter_gpu.fitting.planning.budget import Budget, SpillGuard
+from jupyter_gpu.fitting.planning.budget import Budget, SpillGuard, is_over_budget
 from jupyter_gpu.fitting.planning.leftovers import note_failure
 from jupyter_gpu.fitting.planning.memory import Shortage, empty_cache, never_used, release
-from jupyter_gpu.fitting.planning.notices import announce, exhausted, ran_split, ran_whole
+from jupyter_gpu.fitting.planning.notices import (
+    exhausted,
+    obstacle,
+    ran_split,
+    ran_whole,
+    with_advice,
+)
 from jupyter_gpu.fitting.planning.one_pass import Use
 from jupyter_gpu.fitting.planning.planner import Planner, Remembered
 from jupyter_gpu.fitting.planning.plans import (
@@ -36,13 +43,10 @@ from jupyter_gpu.fitting.planning.plans import (
     Checkpoint,
     Hints,
     MicroBatch,
+    Paged,
     Plain,
     Plan,
-    Role,
     Strategy,
-    Submodules,
-    Whole,
-    is_stopgap,
     strategy_of,
 )
 from jupyter_gpu.fitting.planning.site import Site
@@ -53,26 +57,25 @@ __all__ = [
     "Checkpoint",
     "Hints",
     "MicroBatch",
+    "Paged",
     "Plain",
     "Plan",
     "Planner",
     "Remembered",
-    "Role",
     "Shortage",
     "Site",
     "SpillGuard",
     "Strategy",
-    "Submodules",
     "Use",
-    "Whole",
-    "announce",
     "empty_cache",
     "exhausted",
-    "is_stopgap",
+    "is_over_budget",
     "never_used",
     "note_failure",
+    "obstacle",
     "ran_split",
     "ran_whole",
     "release",
     "strategy_of",
+    "with_advice",
 ]

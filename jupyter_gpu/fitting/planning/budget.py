@@ -12,12 +12,17 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting.planning import memory
-from jupyter_gpu.fitting.utils import graph, host, internals
+from jupyter_gpu.fitting.utils import cards, graph, host, internals
 from jupyter_gpu.units import Amount, format_bytes
 
 # For a card's index in CUDA: the bytes that it has free by itself, if its driver would spill.
 SpillGuard = Callable[[int], "int | None"]
 _NOTHING = nullcontext()
+
+
+def is_over_budget(error: BaseException) -> bool:
+    """Whether it comes from the count of saved bytes, rather than from an allocator."""
+    return "--max-memory" in str(error)
 
 
 class _Saved:
@@ -90,7 +95,7 @@ class Budget:
                 free = self._guard(card)
         if not self._amount and free is None:
             return
-        before, total = memory.cuda_fraction(card), torch.cuda.mem_get_info(card)[1]
+        before, total = cards.fraction(card), torch.cuda.mem_get_info(card)[1]
         if self._amount:
             limit = self._amount.of(total)
         else:
@@ -122,7 +127,7 @@ class Budget:
         share = None
         if host.is_dense(tensor) and not host.is_weight(tensor):
             size = host.counted_bytes(tensor)
-            key = hash((tensor.untyped_storage().data_ptr(), size))
+            key = hash((id(internals.storage_of(tensor)), size))
             share = self._shares.get(key)
             if share is None:
                 if size > self.room():

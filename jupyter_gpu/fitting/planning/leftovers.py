@@ -22,7 +22,6 @@ import traceback
 import weakref
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -107,7 +106,7 @@ def _tensors_with_a_graph() -> list[Tensor]:
 
 def _offload(roots: list[Tensor], freed: graph.Freed) -> None:
     """Oldest first, since a graph that is still wanted was made before the step that failed."""
-    hooks, left = host.OffloadSaved(), _SHARE_OF_HOST * psutil.virtual_memory().available
+    hooks, left = host.OffloadSaved(), _SHARE_OF_HOST * host.available()
 
     def pack(tensor: Tensor) -> Any:
         nonlocal left

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting.utils import errors, graph, pytree
+from jupyter_gpu.fitting.utils import cards, errors, graph, internals, pytree
 from jupyter_gpu.oom import clear_frames
 
 _GROWTH_STEP = 1.25
@@ -27,11 +27,6 @@ class Shortage(NamedTuple):
     exact: bool  # or else `room` is a lower bound
 
 
-def cuda_fraction(device: torch.device | int) -> float:
-    """With `backend:cudaMallocAsync`, torch gives a huge number until a limit has been set."""
-    return min(1.0, float(torch.cuda.get_per_process_memory_fraction(device)))
-
-
 def empty_cache() -> None:
     if torch.cuda.is_initialized() and errors.device_works():
         torch.cuda.empty_cache()
@@ -47,17 +42,9 @@ def queried_room(shares: Shares) -> int | None:
     return int(min(rooms) * _UNFRAGMENTED) if rooms else None
 
 
-def _limit_and_counters(card: torch.device) -> tuple[int, Any]:
-    """The most that this process could reserve on the card now, and its allocator's counters."""
-    free, total = torch.cuda.mem_get_info(card)
-    counters = torch.cuda.memory_stats_as_nested_dict(card)
-    reachable = free + counters["reserved_bytes"]["all"]["current"]
-    return min(reachable, int(cuda_fraction(card) * total)), counters
-
-
 def _card_room(card: torch.device) -> int:
     """Free memory and torch's cache, less the gaps between tensors that are too small to use."""
-    limit, counters = _limit_and_counters(card)
+    limit, counters = cards.limit_and_counters(card)
     room: int = max(0, limit - counters["allocated_bytes"]["all"]["current"])
     gaps = counters["inactive_split_bytes"]["all"]["current"]
     if gaps > (1 - _UNFRAGMENTED) / 2 * room:  # listing the blocks takes milliseconds
@@ -73,7 +60,7 @@ def _card_room(card: torch.device) -> int:
 
 def never_used(card: torch.device) -> int:
     """What this process could have beyond the most that it has ever reserved."""
-    limit, counters = _limit_and_counters(card)
+    limit, counters = cards.limit_and_counters(card)
     return max(0, int(limit - counters["reserved_bytes"]["all"]["peak"]))
 
 
@@ -115,7 +102,8 @@ def larger_room(shares: Shares, room: int, enough: int) -> int:
     while room < enough:
         wanted = int(room * _GROWTH_STEP) + 1024
         try:
-            torch.empty(wanted, dtype=torch.uint8, device=device)
+            with internals.no_modes():
+                torch.empty(wanted, dtype=torch.uint8, device=device)
         except RuntimeError as error:
             return max(room, min(errors.Figures.of(error).free or 0, wanted))
         room = wanted

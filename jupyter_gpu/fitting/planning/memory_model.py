@@ -1,4 +1,4 @@
-"""How much memory one model needs and has, as learnt from the probe and from its OOMs."""
+"""How much memory one model needs and has, as learnt from its proof and from its OOMs."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ class MemoryModel:
     ceiling: float = math.inf  # the most work to try in one micro-batch
     room: int | None = None
     old_gradients: int = 0  # bytes that zero_grad() may add to the room before the backward
-    workspace: float = 0.0  # bytes per unit of work that kernels take out of the probe's sight
-    submodule_room: int | None = None  # what the forward's own tensors leave to its submodules
+    workspace: float = 0.0  # bytes per unit of work that kernels take out of a trace's sight
     # replace() leaves these out, which makes it the copy that another run of the cell starts from.
+    is_stale: bool = field(default=False, init=False)  # the room is to be measured at the next call
     _in_doubt: bool | None = field(default=None, init=False)  # is the room an unchecked lower bound
     _failure: tuple[float, Shortage, bool] | None = field(default=None, init=False)
     _failures_in_a_row: int = field(default=0, init=False)
@@ -50,6 +50,12 @@ class MemoryModel:
         self.ceiling = min(self.ceiling, work * 0.999)
         self._look_at = self._calls + self._look_interval
 
+    def lacked(self, work: float, shortfall: int) -> None:
+        """A micro-batch of this much work got through by paging that many bytes."""
+        share = (self.room or 0) / ((self.room or 0) + shortfall)
+        self.ceiling = min(self.ceiling, work * min(max(share, 0.5), 0.999))
+        self._look_at = self._calls + self._look_interval
+
     def succeeded(self) -> None:
         self._failures_in_a_row = 0
 
@@ -62,12 +68,6 @@ class MemoryModel:
             return False
         self._in_doubt, self.room = False, measure(self.room)
         return True
-
-    def share_with(self, submodule: MemoryModel) -> None:
-        """The next submodule is likely to have the room, and use the kernels, of the last."""
-        shared = self.submodule_room or (self.room and int(0.7 * self.room))
-        submodule.room = shared or submodule.room
-        self.workspace = submodule.workspace = max(submodule.workspace, self.workspace)
 
     def calibrate(self, cost: Cost, counted: bool) -> None:
         """Squares the last OOM with the cost, which a first OOM comes before."""
@@ -97,11 +97,6 @@ class MemoryModel:
         fits = need <= self.usable(counted) + self.old_gradients
         return fits and work < self.too_big and work <= self.ceiling
 
-    def samples_without_activations(self, cost: Cost) -> int:
-        self.calibrate(cost, False)
-        each = (max(cost.peak - cost.saved, 3 * cost.largest) + self.workspace) * cost.width
-        return int(0.7 * (self.room or 0) / each)
-
     def outputs_crowd(self, cost: Cost, work: int, share: float) -> bool:
         return self.room is not None and cost.outputs * work > share * self.room
 
@@ -124,7 +119,7 @@ class MemoryModel:
         if self.room is None or room < WORTH_GROWING * self.room:
             return None
         factor = room / max(self.room, 1)
-        self.room, self.submodule_room = room, None
+        self.room = room
         self.too_big *= factor
         self.ceiling *= factor
         return factor

@@ -7,17 +7,17 @@ from jupyter_gpu.fitting.planning.plans import (
     Checkpoint,
     MicroBatch,
     Offload,
+    Paged,
     Plan,
-    Role,
     Strategy,
-    Submodules,
     Whole,
-    is_stopgap,
     strategy_of,
 )
 from jupyter_gpu.fitting.planning.site import Site
-from jupyter_gpu.fitting.utils.errors import Reason
+from jupyter_gpu.fitting.utils import host
+from jupyter_gpu.fitting.utils.errors import Reason, has_tag, operator_in
 from jupyter_gpu.fitting.utils.journal import Journal, Method, product
+from jupyter_gpu.units import format_bytes
 
 _METHODS: dict[Strategy, Method] = {
     Strategy.NONE: "split",
@@ -26,21 +26,19 @@ _METHODS: dict[Strategy, Method] = {
 }
 _COSTS: dict[Method, str] = {
     "split": "",
-    "parts": "its submodules are split or checkpointed instead, at about a third more time",
-    "recompute": "its blocks are recomputed in the backward, at about a third more time",
-    "offload": "activations wait in host memory, at the cost of a copy each way in every step",
+    "recompute": "its blocks run once more in the backward",
+    "offload": "its activations wait in host memory",
 }
 _SMALLER = "Use smaller inputs, mixed precision or a smaller model."
 _ADVICE = {
     Reason.EXACT: "Lower the batch size, or drop --exact to split the batch.",
     Reason.SINGLE_SAMPLE: _SMALLER,
-    Reason.TOO_LARGE: _SMALLER,
+    Reason.BATCHNORM: "Pass --micro-batch N to go below that, or use smaller inputs.",
 }
 
 
 def _method(plan: Plan) -> Method:
-    by_submodules = isinstance(plan, Submodules) and not plan.offload
-    return "parts" if by_submodules else _METHODS[strategy_of(plan)]
+    return "offload" if isinstance(plan, Paged) else _METHODS[strategy_of(plan)]
 
 
 def ran_split(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: bool) -> None:
@@ -54,8 +52,8 @@ def ran_split(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: 
 
 
 def announce(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: bool) -> None:
-    if plan.role is Role.SUBMODULE:
-        return
+    if call.within:
+        return _announce_parts(journal, call.within)
     count, training = len(plan.chunks), call.settings.grad
     head = f"batch {plan.batch_size}" if training else f"evaluation batch {plan.batch_size}"
     head += ", as asked" if plan.size == site.asked else " does not fit"
@@ -67,31 +65,49 @@ def announce(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: b
     if count == 1 or not plan.spec.batchnorm:
         how += ", same gradient" if training else ", same outputs"
         how += " but for the random draws" if drew and count > 1 else ""
-    journal.tell((id(site), plan.strategy), f"{head}: {how}", count)
+    return journal.tell((id(site), plan.strategy), f"{head}: {how}", count)
 
 
-def ran_whole(
-    journal: Journal, call: Call, plan: Submodules | Checkpoint | Offload, role: Role
-) -> None:
-    method = _method(plan)
-    journal.ran(call.name, call.settings.grad, method)
-    if is_stopgap(plan):
+def _announce_parts(journal: Journal, model: str) -> None:
+    how = "its parts are split where they can be, and the rest is paged"
+    journal.tell(model, f"{model} has hooks or an iterator, and must run once: {how}")
+
+
+def ran_whole(journal: Journal, call: Call, plan: Paged | Checkpoint | Offload) -> None:
+    method, training = _method(plan), call.settings.grad
+    journal.ran(call.name, training, method)
+    head = f"{call.name} is not split, since {plan.why}"
+    if call.within:
+        _announce_parts(journal, call.within)
+    if isinstance(plan, Paged):
+        if not call.within and plan.why.reason is not Reason.ON_TRIAL:
+            journal.will_page((call.name, training), head)
         return
-    if redrawn := call.has_cudnn_dropout():
+    if redrawn := isinstance(plan, Checkpoint) and call.has_cudnn_dropout():
         journal.differs("random draws")
-    if role is not Role.SUBMODULE:
-        text = f"{call.name} is not split as a whole, since {plan.why}: {_COSTS[method]}"
-        if call.settings.grad and not isinstance(plan, Submodules):
-            text += ", same gradient" + " but for the random draws" * redrawn
-        journal.tell((call.name, call.settings.grad), text, 4 ** list(_COSTS).index(method))
+    text = f"{head}: {_COSTS[method]}, same gradient" + " but for the random draws" * redrawn
+    journal.tell((call.name, training), text, 4 ** list(_COSTS).index(method))
 
 
-def exhausted(call: Call, plan: Plan) -> str:
+def obstacle(error: BaseException) -> str | None:
+    """Why paging did not overcome this OOM, if it was tried."""
+    if has_tag(error, "host"):
+        return f"host memory, with {format_bytes(host.available())} free, has no room to page to"
+    if operator := operator_in(error):
+        return f"one operator, {operator}, does not fit by itself"
+    return None
+
+
+def with_advice(what: str, error: BaseException, cure: str = "Lower the batch size.") -> str:
+    return f"{what}: {why}. {cure}" if (why := obstacle(error)) else f"{what}. {cure}"
+
+
+def exhausted(call: Call, plan: Plan, error: BaseException) -> str:
     """Why there is nothing left to try."""
-    means = ", even with activations in host memory" if call.settings.grad else ""
     if isinstance(plan, MicroBatch):
-        return f"a micro-batch of {plan.size} does not fit in {call.name}{means}. {_SMALLER}"
+        what = f"a micro-batch of {plan.size} does not fit in {call.name}"
+        is_floor = plan.spec.batchnorm and plan.size > 2
+        return with_advice(what, error, _ADVICE[Reason.BATCHNORM] if is_floor else _SMALLER)
     assert isinstance(plan, Whole)
-    usual = "Lower the batch size, or use --batch-size N with `micro_batch_size` in the cell."
-    advice = _ADVICE.get(plan.why.reason, usual)
-    return f"{call.name} does not fit{means}, and is not split since {plan.why}. {advice}"
+    what = f"{call.name} is not split, since {plan.why}, and does not fit whole"
+    return with_advice(what, error, _ADVICE.get(plan.why.reason, "Lower the batch size."))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Hashable
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from jupyter_gpu.fitting.batching import Cost
-from jupyter_gpu.fitting.capture import Call, anatomy_of
+from jupyter_gpu.fitting.capture import Call
+from jupyter_gpu.fitting.paging import Pager
 from jupyter_gpu.fitting.planning import memory
-from jupyter_gpu.fitting.planning.budget import Budget
+from jupyter_gpu.fitting.planning.budget import Budget, is_over_budget
 from jupyter_gpu.fitting.planning.leftovers import Leftovers
 from jupyter_gpu.fitting.planning.memory import Shortage
 from jupyter_gpu.fitting.planning.memory_model import WORTH_GROWING, MemoryModel
@@ -23,31 +23,24 @@ from jupyter_gpu.fitting.planning.plans import (
     Hints,
     MicroBatch,
     Offload,
+    Paged,
     Plain,
     Plan,
     Role,
-    Strategy,
-    Submodules,
-    is_stopgap,
 )
-from jupyter_gpu.fitting.planning.proofs import Finding
 from jupyter_gpu.fitting.planning.site import Site
-from jupyter_gpu.fitting.utils import errors, graph
+from jupyter_gpu.fitting.planning.trial import CHANGES
+from jupyter_gpu.fitting.utils import errors, graph, internals
 from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason, Why
+from jupyter_gpu.fitting.utils.journal import Journal
 from jupyter_gpu.fitting.utils.logs import log
-from jupyter_gpu.fitting.verify import Proof, run_probe
+from jupyter_gpu.fitting.verify import Hollowing, Outdated, Proof, digests_now, prove
 
 _KEPT_AT_FIRST = 0.3  # of the layers; the second stage of checkpointing keeps the last block only
 _SAFELY_SMALLER = 0.6  # of the work that did not fit, where there is no estimate
 _MOST_REMEMBERED = 256
-# The stages for a call that cannot be split. Its submodules may be, for most reasons.
-_BY_SUBMODULES: list[Any] = [Submodules, Offload, functools.partial(Submodules, offload=True)]
-_BY_BLOCKS: list[Any] = [
-    functools.partial(Checkpoint, kept=_KEPT_AT_FIRST),
-    Checkpoint,
-    *_BY_SUBMODULES[1:],
-]
-_ALSO_FOR_SUBMODULES = Reason.SINGLE_SAMPLE, Reason.EXACT, Reason.OUTPUT_INSPECTED, Reason.TOO_LARGE
+# The stages for a call that cannot be split. Blocks are recomputed only if the host is full too.
+_BY_BLOCKS: list[Any] = [functools.partial(Checkpoint, kept=_KEPT_AT_FIRST), Checkpoint]
 
 
 class Remembered(NamedTuple):
@@ -61,23 +54,26 @@ class Planner:
     """Keeps a `Site` for each model, and turns what that knows into a `Plan`."""
 
     def __init__(
-        self, micro_batch: int | None, exact: bool, budget: Budget, remembered: Remembered
+        self,
+        micro_batch: int | None,
+        exact: bool,
+        budget: Budget,
+        remembered: Remembered,
+        pager: Pager,
+        journal: Journal,
     ) -> None:
+        self._pager, self._journal = pager, journal
+        self.state_is_paged = False  # an optimizer's, which then leaves its room to the model
         self._micro_batch, self._exact = micro_batch, exact
         self._budget, self._remembered = budget, remembered
         self._sites: dict[Hashable, Site] = {}
         self.leftovers = Leftovers()
 
-    def site(
-        self, call: Call, stand_in: tuple[nn.Module, Hashable] | None = None, stage: int = 0
-    ) -> Site:
-        """A `stand_in` names a short-lived module, such as a replica, by one that lasts.
-
-        A submodule starts afresh at each `stage` of its model, which leaves it another room.
-        """
-        sites = anatomy_of(stand_in[0]).sites if stand_in else call.anatomy.sites
-        use = stand_in[1] if stand_in else call.method, call.settings.grad, call.module.training
-        site: Site | None = sites.get(key := (self, *use, stage))
+    def site(self, call: Call) -> Site:
+        sites = call.anatomy.sites
+        site: Site | None = sites.get(
+            key := (self, call.method, call.settings.grad, call.module.training)
+        )
         if site is None:
             build = self._remembered.cell, call.name, tuple(w.shape for w in call.weights), *key[1:]
             known = self._remembered.sites.get(build)
@@ -113,47 +109,68 @@ class Planner:
                 enough = model.enough(site.proofs.costs())
                 site.grow(memory.larger_room(call.shares(), model.room, enough))
 
-    def finding(self, call: Call, site: Site, parent: Site | None = None) -> Finding:
-        if parent:
-            parent.memory.share_with(site.memory)
-        return site.proofs.finding(call, functools.partial(self._prove, call, site))
+    def was_paged(self, site: Site, work: int, shortfall: int, blame: bool) -> None:
+        """A whole call got through by paging. Without `blame`, others took room too."""
+        log.debug("A step lacked %d bytes", shortfall)
+        if not self.state_is_paged or shortfall > self._pager.state_bytes():
+            site.memory.did_not_fit_plainly(work)
+            site.memory.is_stale = True
+            if blame:
+                site.memory.ceiling = min(site.memory.ceiling, work * 0.999)
 
-    def _prove(self, call: Call, site: Site, known: Proof | None) -> Proof:
+    def _measure(self, call: Call, model: MemoryModel) -> None:
+        """At the start of a call, after a step that was paged."""
+        model.is_stale = False
+        self.leftovers.free()
+        memory.empty_cache()
+        devices = call.devices() or {torch.device("cpu")}
+        paged = self._pager.room(devices, self.state_is_paged)
+        queried = memory.queried_room(call.shares())
+        moved = self._pager.has_pages_away or self.state_is_paged
+        room = paged if queried is None or (moved and paged is not None) else queried
+        model.found_room(model.room if room is None else max(room, 0))
+        if room is None:
+            model.ceiling = min(model.ceiling, model.too_big / 2)
+        leaves = [weight for weight in call.weights if call.settings.grad and weight.is_leaf]
+        model.old_gradients = sum(leaf.nbytes for leaf in leaves if leaf.grad is not None)
+
+    def _prove(self, call: Call, site: Site) -> Proof:
+        if fault := internals.self_test_of_backward():
+            raise CannotSplit(internals.unsupported(fault).rstrip("."))
         if isinstance(call.module, nn.DataParallel):
             raise CannotSplit("DataParallel shares the batch out itself")
         single = bool(call.tensors) and call.tensors[0].shape[:1] == (1,)
         if single and call.tensors[0].dim() > 3:  # an image's second dimension holds no samples
             raise CannotSplit(Reason.SINGLE_SAMPLE)
-
-        def affordable(cost: Cost) -> int:
-            if self._budget.counts(call.devices()) or site.memory.room is None:
-                return max(16, 4 * (site.asked or 0))
-            return site.memory.samples_without_activations(cost)
-
+        site.guard_again()
         try:
-            spec = run_probe(call, known, affordable)
+            with self._pager.metered():
+                spec = prove(call, self._in_a_rehearsal(call, site))
         except CannotSplit as refusal:
+            if refusal.why.reason is Reason.TOO_LARGE and not site.needs_values:
+                site.needs_values = True
+                return self._prove(call, site)
             if single and refusal.why.reason is not Reason.CHECK_FAILED:
                 raise CannotSplit(Reason.SINGLE_SAMPLE) from None
             raise
         if len(spec.cost.shares) > 1 and not call.anatomy.shares:
             call.anatomy.shares = spec.cost.shares
             site.memory.found_room(site.memory.room and memory.queried_room(call.shares()))
-        if spec.batchnorm and self._exact:
+        if self._exact and (spec.batchnorm or spec.random):
             raise CannotSplit(Reason.EXACT)
         return spec
 
     def plan(self, call: Call, site: Site, hints: Hints) -> Plan:
-        finding = self.finding(call, site, hints.parent)
-        spec = finding.spec
-        plan: Plan
-        if hints.whole and (spec.random or spec.batchnorm if spec else call.looks_random()):
-            kind = Checkpoint if hints.whole is Strategy.CHECKPOINT else Offload
-            plan = kind(Why(Reason.SAME_DRAWS), call.work())
-        elif spec:
-            plan = self._plan_split(call, site, hints, spec)
+        is_whole = site.trial.has_failed or site.proofs.is_refuted(call)
+        if site.memory.is_stale and (site.memory.room is None or not is_whole):
+            self._measure(call, site.memory)
+        found: Proof | Why = Why(Reason.MODEL, CHANGES)
+        if not site.trial.has_failed:
+            found = site.proofs.find(call, functools.partial(self._prove, call, site))
+        if isinstance(found, Why):
+            plan = self._plan_whole(call, site, hints, found)
         else:
-            plan = self._plan_whole(call, site, hints, finding.why or Why(Reason.TOO_LARGE))
+            plan = self._plan_split(call, site, hints, found)
         log.debug("Plan for %s: %s, from %s", call.name, plan, site.memory)
         return plan
 
@@ -162,8 +179,13 @@ class Planner:
         asked = site.asked is not None and max(first, default=0) > site.asked
         if work < site.memory.too_big * _SAFELY_SMALLER and not (hints.lean or asked):
             return PLAIN
-        stages = _BY_BLOCKS if why.reason in _ALSO_FOR_SUBMODULES else _BY_SUBMODULES
-        stages = stages if call.settings.grad else _BY_SUBMODULES[:1]
+        redraws = self._exact and call.has_cudnn_dropout()
+        repeats = call.settings.grad and not (
+            site.proofs.observation.effect or site.trial.has_failed or redraws
+        )
+        stages = [Paged, *_BY_BLOCKS * repeats]
+        if self._budget.counts(call.devices()) and call.settings.grad:
+            stages = [*stages[1:], Offload]
         stage = min(site.stage, len(stages) - 1)
         plan: Plan = stages[stage](why, work, last=stage == len(stages) - 1)
         return plan
@@ -179,16 +201,50 @@ class Planner:
         plan = split()
         if (
             len(plan.chunks) > 3
-            and not (hints.parent or counted)
+            and not counted
             and model.check_room(lambda room: memory.larger_room(call.shares(), room, 4 * room))
         ):
             plan = split()
-        if hints.parent:
-            hints.parent.memory.workspace = model.workspace
+        if len(plan.chunks) == 1 and count > model.ceiling * count / work:
+            why = Reason.BATCHNORM if spec.batchnorm else Reason.SINGLE_SAMPLE
+            return self._plan_whole(call, site, hints, Why(why))
+        if trained and not (hints.lean or site.asked or site.trial.allows(call, spec)):
+            return Paged(Why(Reason.ON_TRIAL), work)
         return plan
 
+    def check(self, call: Call, site: Site, plan: MicroBatch) -> None:
+        """Has the proof cover the plan's sizes. Raises CannotSplit or Outdated."""
+        spec = plan.spec
+        if all(chunk.size in spec.checked for chunk in plan.chunks):
+            return
+        if not site.proofs.is_of_these_shapes(call, spec):
+            raise Outdated
+        site.guard_again()
+        try:
+            with self._pager.metered():
+                spec.check(call, plan.chunks)
+        except CannotSplit:
+            if spec.was_hollow and not site.needs_values:  # a kernel's strides may not be meta's
+                site.needs_values = True
+                site.proofs.forget(call)
+                raise Outdated from None
+            if spec.serial != call.serial:  # something may have changed since the proof
+                raise Outdated from None
+            raise
+
+    def try_again(self, call: Call, site: Site) -> None:
+        """After the backward of a paged call, which is bound to its arguments again."""
+        with self._pager.metered():
+            site.trial.rehearsed(call, digests_now(call, self._in_a_rehearsal(call, site)))
+
+    def _in_a_rehearsal(self, call: Call, site: Site) -> Hollowing:
+        note = functools.partial(self._journal.oom, where="forward", model=call.name)
+        if site.needs_values:
+            self._pager.start()
+        return Hollowing(nullcontext if site.needs_values else self._pager.standing_by, note)
+
     def rule_out(self, call: Call, site: Site, plan: Plan | None, why: Why) -> None:
-        """A real run has shown what the probe did not."""
+        """A micro-batch has not behaved as the whole batch."""
         log.debug("%s failed in micro-batches, since %s", call.name, why)
         chunks = plan.chunks if isinstance(plan, MicroBatch) else []
         if site.least == 1 and any(chunk.size == 1 for chunk in chunks):
@@ -203,7 +259,7 @@ class Planner:
     def shortage(self, error: BaseException, freed: graph.Freed, call: Call) -> Shortage:
         self.leftovers.free()
         shortage = memory.measure(error, freed, call.shares())
-        if self._budget.counts(call.devices()) and "--max-memory" in str(error):
+        if self._budget.counts(call.devices()) and is_over_budget(error):
             shortage = shortage._replace(room=self._budget.room(), exact=True)
         log.debug("After the OOM of %s: %s", call.name, shortage)
         return shortage
@@ -212,36 +268,20 @@ class Planner:
         self,
         call: Call,
         site: Site,
-        hints: Hints,
         plan: Plan,
         shortage: Shortage,
         in_joining: bool,
         eased: bool,
     ) -> bool:
         """Returns whether another try may do better. If `eased`, other calls have made room."""
-        if hints.parent:
-            hints.parent.memory.submodule_room = shortage.room
-        if is_stopgap(plan):
-            return True
         if isinstance(plan, MicroBatch):
             if plan.early:  # it was never taken, rather than left unused
                 site.one_pass.allow_early()
-            if hints.parent and plan.spec.cost.outputs * plan.work > (shortage.room or math.inf):
-                return False
             if in_joining and site.memory.outputs_crowd(plan.spec.cost, plan.work, 0.2):
                 progress = site.offload_outputs() and plan.role is Role.MODEL
                 if progress or (shortage.room or 0) < (shortage.requested or 0):
                     return progress
         return self.tighten(call, site, plan, shortage, blame=not eased) or eased
-
-    def replay_failed(
-        self, call: Call, site: Site, plan: MicroBatch, shortage: Shortage
-    ) -> MicroBatch | None:
-        """Smaller micro-batches for the same outputs, if there are any."""
-        if not site.tighten(replace(plan, early=False), shortage, in_backward=True):
-            return None
-        counted = self._budget.counts(call.devices())
-        return site.split(plan.spec, plan.batch_size, plan.work, plan.role, True, counted)
 
     def tighten(
         self,
@@ -259,6 +299,7 @@ class Planner:
         model.old_gradients = sum(leaf.nbytes for leaf in leaves if leaf.grad is not None)
         if isinstance(plan, Plain):
             model.did_not_fit_plainly(work := work or call.work())
+            model.is_stale = False
             if blame:
                 model.failed(work, shortage, in_backward)
             else:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jupyter_gpu.fitting.batching import Chunk
-from jupyter_gpu.fitting.utils.errors import Reason, Why
+from jupyter_gpu.fitting.utils.errors import Why
 from jupyter_gpu.fitting.verify import Proof
 
 
@@ -25,7 +25,6 @@ class Role(enum.Enum):
 
     MODEL = enum.auto()  # an outermost call, which may return placeholders
     REAL_OUTPUTS = enum.auto()  # an outermost call whose caller looks at the graph
-    SUBMODULE = enum.auto()  # called by a forward that runs whole
 
 
 @dataclass(frozen=True)
@@ -65,10 +64,8 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Submodules(Whole):
-    """The forward's own code sees the whole batch, and each module that it calls gets a plan."""
-
-    offload: bool = False  # what that code saves for the backward
+class Paged(Whole):
+    """Its Python runs once, and the pager finds the room."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +77,10 @@ class Checkpoint(Whole):
 
 @dataclass(frozen=True)
 class Offload(Whole):
-    """Activations wait in host memory."""
+    """Under a budget that is only counted: the saved activations wait in host memory."""
 
 
-Plan = Plain | MicroBatch | Submodules | Checkpoint | Offload
+Plan = Plain | MicroBatch | Paged | Checkpoint | Offload
 PLAIN = Plain()
 
 
@@ -93,14 +90,9 @@ def strategy_of(plan: Plan) -> Strategy:
             return plan.strategy
         case Checkpoint():
             return Strategy.CHECKPOINT
-        case Offload() | Submodules(offload=True):
+        case Offload():
             return Strategy.OFFLOAD
     return Strategy.NONE
-
-
-def is_stopgap(plan: Plan) -> bool:
-    """Whether it runs whole for one step only, to repeat the draws that the user has seen."""
-    return isinstance(plan, Whole) and plan.why.reason is Reason.SAME_DRAWS
 
 
 class Hints(NamedTuple):
@@ -109,9 +101,7 @@ class Hints(NamedTuple):
     lean: bool = False  # keep no activations, even if they would fit
     defer: bool | None = None  # whether to return placeholders; None leaves it to experience
     real: bool = False  # never return placeholders
-    whole: Strategy | None = None  # for a call that a split would change: run it whole, and so
-    parent: Any = None  # the Site of the call that this one is a submodule of
 
     @property
     def role(self) -> Role:
-        return Role.SUBMODULE if self.parent else Role.REAL_OUTPUTS if self.real else Role.MODEL
+        return Role.REAL_OUTPUTS if self.real else Role.MODEL

@@ -1,4 +1,4 @@
-"""What the probe has said about one model's calls, and when it is asked again."""
+"""What has been proven about one model's calls, and when that has to be done again."""
 
 from __future__ import annotations
 
@@ -6,90 +6,142 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from jupyter_gpu.fitting.batching import Cost
-from jupyter_gpu.fitting.capture import Call
+from jupyter_gpu.fitting.capture import Call, extent
 from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason, Why
 from jupyter_gpu.fitting.utils.logs import log
-from jupyter_gpu.fitting.verify import Proof, Vouched
+from jupyter_gpu.fitting.verify import Observation, Proof
 
 _MOST_FINDINGS = 64
-_ALWAYS_PROBED = 32  # changes to a model's numbers
-_PROBE_GAP = 64  # the fewest calls between probes for later changes
+_MOST_PROOFS = 256  # of one signature
+
+
+@dataclass
+class _Proven:
+    """A library's code is trusted between two sizes of input at which it was proven."""
+
+    proof: Proof
+    numbers: Hashable
+    shapes: Hashable
+    works: tuple[int, int]
+
+    def covers(self, call: Call, numbers: Hashable) -> bool:
+        if self.numbers != numbers or self.proof.in_dims.samples(call.inputs()) != self.samples:
+            return False
+        if call.anatomy.has_users_code:
+            return self.shapes == _shapes(call)
+        return self.works[0] <= call.work() <= self.works[1]
+
+    @property
+    def samples(self) -> int:
+        return self.proof.whole.following.samples
+
+    @property
+    def answers(self) -> tuple[object, ...]:
+        return tuple(read.answer for read in self.proof.reads)
 
 
 @dataclass
 class Finding:
-    """For calls of one signature: how they are split, or why not.
+    """For calls of one signature: the proofs, the latest first, or why there is none.
 
-    The probe is a heuristic, so a yes is checked again at uses 2, 4, 8 and so on. A no stands.
+    A no is looked at again at uses 2, 4, 8 and so on, since a first call often sets things up.
     """
 
-    spec: Proof | None = None
     why: Why | None = None
-    _uses: int = 0
-    _due: int = 1
-    _call: int = -1  # the last one that was counted
-    _numbers: list[float] = field(default_factory=list)  # on the model, at the last probe
-    _changes: int = 0  # calls that found other numbers
-
-    def needs_a_probe(self, call: Call) -> bool:
-        """Counts the call as a use, once however often it is tried."""
-        if self.why or self._call == call.serial:
-            return False
-        self._uses, self._call = self._uses + 1, call.serial
-        known, numbers = self.spec, call.snapshot.numbers()
-        wider = known and call.work() > 1.5 * known.cost.width * known.in_dims.samples(
-            call.inputs()
-        )
-        if (
-            self._uses >= self._due
-            or wider
-            or self._is_outdated_by(numbers)
-            or (known and known.counts)
-            or (known and known.thresholds and known.thresholds.takes_a_new_branch(call))
-        ):
-            self._due, self._numbers = 2 * self._uses, numbers
-            return True
-        return False
-
-    def _is_outdated_by(self, numbers: list[float]) -> bool:
-        """A schedule that changes a number at every step must not cause a probe at every step."""
-        if numbers == self._numbers:
-            return False
-        self._changes += 1
-        return self._changes <= _ALWAYS_PROBED or self._uses - self._due // 2 >= _PROBE_GAP
+    proven: list[_Proven] = field(default_factory=list)
+    uses: int = 0
+    call: int = -1  # the last one that was counted
+    tried: list[Proof] = field(default_factory=list)  # for that call, and found outdated
+    answers: (
+        tuple[object, ...] | None
+    ) = ()  # that it is known to begin with, or None for a new proof
 
 
 class Proofs:
-    """The findings by signature, and the branches that have been checked since."""
+    """The findings by signature, and what real calls have shown of side effects."""
 
     def __init__(self) -> None:
-        self.vouched = Vouched()
+        self.observation = Observation()
         self._findings: dict[Hashable, Finding] = {}
         self._inspected = False
 
-    def finding(self, call: Call, prove: Callable[[Proof | None], Proof]) -> Finding:
-        if self._inspected:
-            return Finding(why=Why(Reason.OUTPUT_INSPECTED))
+    def _finding(self, call: Call) -> Finding:
         if len(self._findings) > _MOST_FINDINGS:
             self._findings.clear()
         finding = self._findings.setdefault(call.signature(), Finding())
-        if finding.needs_a_probe(call):
-            try:
-                finding.spec = prove(finding.spec)
-                log.debug("%s can be split along %s", call.name, finding.spec.in_dims)
-            except CannotSplit as refusal:
-                log.debug("%s cannot be split, since %s", call.name, refusal.why)
-                # A probe that had no room says nothing against an earlier one.
-                if not (finding.spec and refusal.why.reason is Reason.TOO_LARGE):
-                    finding.spec, finding.why = None, refusal.why
+        if finding.call != call.serial:
+            finding.uses, finding.call = finding.uses + 1, call.serial
+            finding.tried, finding.answers = [], ()
+            if finding.uses.bit_count() == 1:
+                finding.why = None
         return finding
 
+    def find(self, call: Call, prove: Callable[[], Proof]) -> Proof | Why:
+        if self._inspected:
+            return Why(Reason.OUTPUT_INSPECTED)
+        if self.observation.effect:
+            return Why(Reason.MODEL, self.observation.effect)
+        finding, numbers = self._finding(call), call.numbers()
+        if finding.why:
+            return finding.why
+        for known in finding.proven if finding.answers is not None else ():
+            fits = known.answers[: len(finding.answers or ())] == finding.answers
+            untried = not any(known.proof is proof for proof in finding.tried)
+            if fits and untried and known.covers(call, numbers):
+                finding.proven.sort(key=lambda other: other is not known)
+                return known.proof
+        try:
+            proof = prove()
+        except CannotSplit as refusal:
+            log.debug("%s cannot be split, since %s", call.name, refusal.why)
+            finding.why = refusal.why
+            return refusal.why
+        log.debug("%s can be split along %s", call.name, proof.in_dims.dims)
+        self._add(finding, _Proven(proof, numbers, _shapes(call), (call.work(), call.work())))
+        return proof
+
+    def is_refuted(self, call: Call) -> bool:
+        return bool(self._inspected or self.observation.effect or self._finding(call).why)
+
+    def _add(self, finding: Finding, new: _Proven) -> None:
+        for old in finding.proven:
+            if (old.numbers, old.answers, old.samples) == (new.numbers, new.answers, new.samples):
+                new.works = min(*old.works, *new.works), max(*old.works, *new.works)
+        others = [
+            old
+            for old in finding.proven
+            if (old.numbers, old.shapes, old.answers) != (new.numbers, new.shapes, new.answers)
+        ]
+        finding.proven, finding.answers = [new, *others][:_MOST_PROOFS], new.answers
+
+    def is_of_these_shapes(self, call: Call, proof: Proof) -> bool:
+        """Only then can it check another size of micro-batch."""
+        proven = self._finding(call).proven
+        return any(known.proof is proof and known.shapes == _shapes(call) for known in proven)
+
+    def outdated(self, call: Call, proof: Proof, answers: tuple[object, ...] | None) -> None:
+        finding = self._finding(call)
+        if proof.serial == call.serial and finding.proven:
+            finding.why = Why(
+                Reason.MODEL, "its micro-batches do not repeat the whole batch's steps"
+            )
+        finding.tried.append(proof)
+        finding.answers = answers
+
+    def forget(self, call: Call) -> None:
+        self._finding(call).proven = []
+
     def disprove(self, call: Call, why: Why) -> None:
-        self._findings[call.signature()] = Finding(why=why)
+        finding = self._finding(call)
+        finding.why, finding.proven = why, []
 
     def output_is_inspected(self) -> None:
         """Micro-batches would hide from the user how one output leads to another."""
         self._inspected = True
 
     def costs(self) -> list[Cost]:
-        return [finding.spec.cost for finding in self._findings.values() if finding.spec]
+        return [found.proven[0].proof.cost for found in self._findings.values() if found.proven]
+
+
+def _shapes(call: Call) -> Hashable:
+    return tuple(map(extent, call.inputs()))

@@ -12,10 +12,14 @@ from jupyter_gpu.fitting.planning.memory_model import MemoryModel
 from jupyter_gpu.fitting.planning.one_pass import OnePass, Use
 from jupyter_gpu.fitting.planning.plans import MicroBatch, Role, Strategy, Whole
 from jupyter_gpu.fitting.planning.proofs import Proofs
+from jupyter_gpu.fitting.planning.trial import Trial
+from jupyter_gpu.fitting.utils.errors import Reason
 from jupyter_gpu.fitting.utils.logs import log
 from jupyter_gpu.fitting.verify import Proof
 
 _WITHIN_A_SPLIT = Strategy.NONE, Strategy.CHECKPOINT, Strategy.OFFLOAD
+_LEAST_FOR_BATCHNORM = 8  # with fewer, its statistics are too noisy to learn from
+_GUARDED_CALLS = 2
 _MOST_LOSS_RETRIES = 2
 
 
@@ -33,11 +37,17 @@ class Site:
     offloads_outputs: bool = False
     one_pass: OnePass = field(default_factory=OnePass)
     proofs: Proofs = field(default_factory=Proofs)
+    trial: Trial = field(default_factory=Trial)
     gave_up: bool = False
+    needs_values: bool = False  # shapes alone did not do for its proof, so rehearsals are paged
     _may_keep_last: bool = True
     _loss_bytes: float | None = None  # per unit of work, between the last forward and its backward
     _loss_retries: int = 0  # in this step
     _backwards: int = 0
+    _guarded: int = 0  # calls
+    _largest: int = 0  # the most work of any call
+    _whole_calls: int = 0
+    _observed_at: int = -1  # the step
 
     @property
     def pressed(self) -> bool:
@@ -46,11 +56,42 @@ class Site:
 
     def lessons(self) -> Site:
         """What is worth knowing at the start of another run of the cell."""
-        return Site(self.asked, replace(self.memory), self.stage, self.least, self.offloads_outputs)
+        site = Site(self.asked, replace(self.memory), self.stage, self.least, self.offloads_outputs)
+        site.trial.has_failed = self.trial.has_failed
+        site.proofs.observation.effect = self.proofs.observation.effect
+        return site
 
     def succeeded(self) -> None:
         self.memory.succeeded()
         self._loss_retries = 0
+
+    def steps_to_guard(self, work: int) -> int:
+        """Counts a call. More than 0 if nothing shows yet that it will fit."""
+        self._guarded += 1
+        is_larger, self._largest = work > self._largest, max(work, self._largest)
+        return max(_GUARDED_CALLS + 1 - self._guarded, is_larger)
+
+    def guard_again(self) -> None:
+        self._guarded = 0
+
+    def is_due_an_observation(self, step: int) -> bool:
+        """Counts a call on the whole batch. The first, second, fourth and so on are traced."""
+        self._whole_calls += 1
+        if due := self._whole_calls.bit_count() == 1:
+            self._observed_at = step
+        return due
+
+    def conclude_observation(self, step: int, trained: bool) -> None:
+        """Until its backward, the graph keeps what the observed call has made."""
+        if step > self._observed_at or not trained:
+            self.proofs.observation.conclude()
+
+    def split_was_paged(self, plan: MicroBatch, shortfall: int) -> None:
+        if len(plan.chunks) < plan.batch_size // self.least_for(plan.spec):
+            self.memory.lacked(plan.work * plan.size / plan.batch_size, shortfall)
+            self.memory.did_not_fit_plainly(plan.work)
+        elif not plan.last:
+            self.stage += 1
 
     def count_backward(self) -> int:
         self._backwards += 1
@@ -84,19 +125,20 @@ class Site:
         early = self.one_pass.early is Use.ON and trained and spec.linear and spec.terms < 2
         early = early and bool(spec.terms or self.one_pass.defer is Use.ON or offload)
         early = early and size(True, offload) >= size(False, offload) / 2
-        fitting, least = size(early, offload), self._least(spec)
+        fitting, least = size(early, offload), self.least_for(spec)
         if self.asked is not None and self.asked <= fitting:
             chunks = chunks_of(count, self.asked, least)
         else:
             chunks = even_chunks(count, fitting, least)
-        strategies = _WITHIN_A_SPLIT[: None if trained and role is not Role.SUBMODULE else 1]
+        strategies = _WITHIN_A_SPLIT[: 2 + counted if trained else 1]
         smallest = len(chunks) == count // least
         stage = min(self.stage, len(strategies) - 1) if smallest else 0
         last = smallest and stage == len(strategies) - 1
         return MicroBatch(spec, chunks, work, role, strategies[stage], early, offload, last)
 
-    def _least(self, spec: Proof) -> int:
-        return max(self.least, 2 if spec.batchnorm else 1)
+    def least_for(self, spec: Proof) -> int:
+        batchnorm = max(2, min(self.asked or _LEAST_FOR_BATCHNORM, _LEAST_FOR_BATCHNORM))
+        return max(self.least, batchnorm if spec.batchnorm else 1)
 
     def _largest_size(
         self,
@@ -125,13 +167,15 @@ class Site:
 
     def tighten(self, plan: MicroBatch | Whole, shortage: Shortage, in_backward: bool) -> bool:
         """Learns from a plan that ran out of memory. Returns whether the next will need less."""
+        if isinstance(plan, Whole) and plan.why.reason is Reason.ON_TRIAL:
+            self.trial.cannot_page()
+            return True
         if isinstance(plan, Whole):
             if shortage.exact or not in_backward:
                 self.memory.found_room(shortage.room or self.memory.room)
-            self.memory.submodule_room = None
             self.stage += not plan.last
             return not plan.last
-        if len(plan.chunks) < plan.batch_size // self._least(plan.spec):
+        if len(plan.chunks) < plan.batch_size // self.least_for(plan.spec):
             self.memory.failed(plan.work * plan.size / plan.batch_size, shortage, in_backward)
             self.memory.did_not_fit_plainly(plan.work)
         elif plan.early:

@@ -69,16 +69,22 @@ class Lease:
         return self._last_version if self._alias is None else internals.version(self._alias)
 
     def is_of(self, tensor: Tensor) -> bool:
-        return self._alias is not None and self._alias.untyped_storage() is tensor.untyped_storage()
+        return self._alias is not None and internals.storage_of(
+            self._alias
+        ) is internals.storage_of(tensor)
 
     def offload(self) -> None:
         assert self._alias is not None
-        self._copy = host.copy(host.as_bytes(self._alias.untyped_storage(), self._device))
+        storage = internals.storage_of(self._alias)
+        if not storage.nbytes():  # the pager has it on the host already
+            return
+        with internals.no_modes():
+            self._copy = host.copy(host.as_bytes(storage, self._device))
         self._last_version, self._alias = self.version, None
 
     def storage(self) -> torch.UntypedStorage:
         values = self._copy.to(self._device, copy=True) if self._alias is None else self._alias
-        return values.untyped_storage()
+        return internals.storage_of(values)
 
 
 def _expire(reference: weakref.ref[Lease], _: object) -> None:
@@ -117,12 +123,16 @@ class Held:
         # The graph itself holds a leaf that needs a gradient.
         if margin and not margin.is_moot and (self.node or not tensor.requires_grad):
             with internals.as_plain_tensors():
-                if _can_be_rebuilt(tensor) and not margin.allows(tensor.untyped_storage().nbytes()):
+                if _can_be_rebuilt(tensor) and not margin.allows(
+                    internals.storage_of(tensor).nbytes()
+                ):
                     self._take_lease(tensor, margin)
 
     def _take_lease(self, tensor: Tensor, margin: Margin) -> None:
         owner = tensor if (base := internals.base_of(tensor)) is None else base
-        if owner.untyped_storage() is not tensor.untyped_storage():  # after `owner.data = ...`
+        if internals.storage_of(owner) is not internals.storage_of(
+            tensor
+        ):  # after `owner.data = ...`
             return
         lease = margin.leases.get(id(owner))
         if lease is None or lease.owner() is not owner or not lease.is_of(tensor):
@@ -148,7 +158,10 @@ class Held:
         if (tensor := original()) is not None:
             return tensor
         storage = lease.storage()
-        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+        with internals.no_modes():
+            like = torch.empty(0, dtype=dtype, device="meta")
+            like.set_(torch.UntypedStorage(0, device="meta"), *place)
+            tensor = internals.alias(storage, like).detach()
         with modes.grad(True):
             rebuilt: Tensor = _Graft.apply(self.anchor, tensor) if self.node else tensor
             rebuilt = rebuilt if kind is Tensor else rebuilt.as_subclass(kind)

@@ -19,7 +19,6 @@ from jupyter_gpu.fitting.microbatch import Lazy
 from jupyter_gpu.fitting.planning import PLAIN, MicroBatch, Plan, Site
 from jupyter_gpu.fitting.recording.holding import Held, Margin
 from jupyter_gpu.fitting.utils import host, internals, pytree, rng
-from jupyter_gpu.fitting.utils.internals import Node
 from jupyter_gpu.fitting.utils.modes import Settings
 from jupyter_gpu.fitting.utils.rng import RngState
 
@@ -114,11 +113,13 @@ class ModelCall(Entry):
         "examined",
         "in_eval",
         "leaves",
-        "offloaded_bytes",
+        "name",
+        "paged",
         "plan",
         "since",
         "site",
         "step",
+        "trained",
         "trained_outputs",
         "until",
         "work",
@@ -129,7 +130,8 @@ class ModelCall(Entry):
         self.call, self.site, self.step = call, site, step
         self.leaves = [self.note(margin, x) if isinstance(x, Tensor) else x for x in call.leaves]
         self.plan: Plan = PLAIN
-        self.dropped, self.offloaded_bytes = False, 0
+        self.dropped = self.paged = False
+        self.name, self.trained = call.name, call.settings.grad
         self.examined = False
         self.trained_outputs = 1
         self.in_eval = not call.module.training
@@ -150,6 +152,12 @@ class ModelCall(Entry):
         tensors = [leaf for leaf in found if isinstance(leaf, Tensor)]
         self.trained_outputs = sum(tensor.requires_grad for tensor in tensors)
         return tensors + [call.tensors[index] for index in changed]
+
+    def arguments(self) -> list[Any] | None:
+        """The call's leaves, unless some would have to be computed again."""
+        if any(type(leaf) is Ref for leaf in self.leaves):
+            return None
+        return [leaf.value() if type(leaf) is Held else leaf for leaf in self.leaves]
 
     def keep_changed_inputs(self) -> None:
         for index in self.call.changed_inputs():
@@ -184,7 +192,7 @@ def label_of(tensor: Tensor) -> Ref | None:
     return found[0]  # type: ignore[no-any-return]
 
 
-def labels_on(node: Node) -> list[Ref]:
+def labels_on(node: internals.Node) -> list[Ref]:
     items = node.metadata.items()
     return [found[0] for key, found in items if type(key) is tuple and key[0] == _LABEL]
 

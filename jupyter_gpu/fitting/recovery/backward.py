@@ -177,6 +177,8 @@ class Backward:
         return [x for x in graph.leaves_of([*roots, *hidden]) if x.requires_grad], reentrant
 
     def _finished(self, entries: list[Entry], calls: list[ModelCall], kept: bool) -> None:
+        if self._runner.context.pager.has_run_out and not kept:
+            self._runner.guard.backward_ended(calls)
         for call in calls:
             call.site.succeeded()
             if isinstance(call.plan, MicroBatch) and not (call.plan.spec.terms or kept):

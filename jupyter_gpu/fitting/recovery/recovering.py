@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from jupyter_gpu.fitting import batching, planning, recording
+from jupyter_gpu.fitting import planning, recording
 from jupyter_gpu.fitting.microbatch import Lazy
-from jupyter_gpu.fitting.planning import Shortage, Strategy
+from jupyter_gpu.fitting.planning import Shortage, is_over_budget
 from jupyter_gpu.fitting.recording import (
     Activations,
     Entry,
@@ -30,7 +28,6 @@ from jupyter_gpu.fitting.utils.logs import log
 from jupyter_gpu.oom import clear_frames
 
 _T = TypeVar("_T")
-_KEEPING_THE_DRAWS = Strategy.CHECKPOINT, Strategy.OFFLOAD
 _UNSEEN = (
     "a part of the graph is not on its record (compiled code, a view whose base was changed in "
     "place, or an older tensor), so the step cannot be run again. Start with --micro-batch N."
@@ -169,33 +166,30 @@ class Recovery:
         first, calls = error or self.cause, calls_in(entries)
         if why := self._obstacle(entries, roots, calls):
             raise mark_unrecoverable(first, why) from None
-        as_it_was = [] if any(call.is_split for call in calls) else list(_KEEPING_THE_DRAWS)
-        new, changed, was_whole = roots, False, False
+        # With the pager, the step can be the one that the user saw, draws and BatchNorm included.
+        as_before = bool(
+            error and not is_over_budget(error) and self._runner.guard.take_over(error)
+        )
+        new, changed = roots, False
         for attempt in range(MOST_ATTEMPTS):
-            freed = graph.Freed()
+            freed, eased = graph.Freed(), []
             if error:
                 self._journal.oom(error, "backward", calls[-1].call.name)
                 planning.release(error, None, freed)
-            eased = (
-                self._activations.free_waiting(freed, new, _off_the_tape(entries, roots))
-                if not attempt
-                else []
-            )
+            if attempt == int(as_before):
+                eased = self._activations.free_waiting(freed, new, _off_the_tape(entries, roots))
             self._activations.free_step(entries, new, freed)
-            new = []
-            if was_whole:
-                del as_it_was[0]
-            elif error and not self._make_room(entries, eased, error, freed):
+            new, same = [], as_before and not attempt
+            if error and not same and not self._make_room(entries, eased, error, freed):
                 break
-            again = redo.Redo(self._runner, entries, as_it_was[0] if as_it_was else None)
+            again = redo.Redo(self._runner, entries, same)
             inexact_runs = self._journal.inexact_runs
             log.debug("Redoing %d entries of the tape, try %d", len(entries), attempt + 1)
             try:
-                with self._without_outputs(entries):
-                    new = again.run(targets, real=bool(roots))
-                    changed |= self._reconcile(again, roots, new, inexact_runs)
-                    with modes.one_thread():
-                        result = finish(new, changed)
+                new = again.run(targets, real=bool(roots))
+                changed |= self._reconcile(again, roots, new, inexact_runs)
+                with modes.one_thread():
+                    result = finish(new, changed)
                 forget(first)
                 forget(error)
                 return result
@@ -205,44 +199,25 @@ class Recovery:
                     if why := reason_of(failure) or (_UNSEEN if stale else None):
                         raise mark_unrecoverable(first, why) from None
                     raise
-                error, was_whole = failure, again.ran_whole or has_tag(failure, "whole")
+                error = failure
                 again.forget()
-        raise mark_unrecoverable(
-            first,
-            "the loss and its backward need the whole batch's outputs, and those do not fit. Lower "
-            "the batch size, or pass the outputs straight to a built-in loss like cross_entropy.",
-        ) from None
+        why = planning.with_advice("the loss and its backward do not fit", error or RuntimeError())
+        raise mark_unrecoverable(first, why) from None
 
     def _reconcile(
         self, again: redo.Redo, roots: list[Tensor], new: list[Tensor], inexact_runs: int
     ) -> bool:
         """Whether the redo differs, as it may with random draws, from what the user has seen."""
-        inexact = self._journal.inexact_runs > inexact_runs
+        inexact = self._journal.inexact_runs > inexact_runs and not again.as_before
         changed = inexact or not again.matches(list(zip(roots, new, strict=False)))
-        if changed and not (inexact or again.ran_whole):
-            why = "the step gave another loss when it was run again in micro-batches."
+        if changed and not (inexact or again.redraws):
+            why = "the step gave another loss when it was run again."
             raise mark_unrecoverable(None, why + " Lower the batch size, or use --batch-size N.")
         if changed:
             again.overwrite()
             self._journal.differs("a forward that was redone")
         again.forget()
         return changed
-
-    @contextmanager
-    def _without_outputs(self, entries: list[Entry]) -> Iterator[None]:
-        """Outputs that the user still holds wait on the host, if they take most of the room."""
-        calls = [call for call in calls_in(entries) if call.site.offloads_outputs]
-        calls = [call for call in calls if call.site.memory.room]
-        tensors = [t for entry in entries for ref in entry.outputs if type(t := ref()) is Tensor]
-        if not calls:
-            yield
-            return
-        call = calls[0]
-        room = (call.site.memory.room or 0) - call.offloaded_bytes
-        with host.OffloadedViews(tensors, room) as size:
-            call.offloaded_bytes = call.offloaded_bytes or size
-            call.site.memory.found_room(room + call.offloaded_bytes)
-            yield
 
     def _obstacle(
         self, entries: list[Entry], roots: list[Tensor], calls: list[ModelCall]
@@ -270,24 +245,3 @@ class Recovery:
         site = calls[0].site  # the OOM was in the backward of the loss itself
         known_loss = redo.ends_in_known_loss(entries)
         return (known_loss and site.offload_outputs()) or site.may_retry_loss()
-
-
-def in_chunks(loss: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """A built-in loss without a gradient, taken over a few samples at a time."""
-    options = batching.options_of(loss, args, kwargs) if loss in batching.BUILTIN_LOSSES else None
-    if options is None or options["reduction"] == "none":
-        return None
-    scores, target = options["input"], options["target"]
-    per_sample = [name for name in ("weight", "pos_weight") if options.get(name) is not None]
-    if (
-        scores.dim() < 2
-        or len(scores) != len(target)
-        or (per_sample and loss not in batching.BY_CLASS)
-    ):
-        return None
-    terms = [
-        batching.term_of(loss, options | {"input": part(scores), "target": part(target)})
-        for chunk in batching.even_chunks(len(scores), -(-len(scores) // 16))
-        for part in [functools.partial(batching.take, dim=0, chunk=chunk)]
-    ]
-    return batching.added(terms).value()

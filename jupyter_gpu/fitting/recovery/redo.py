@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting import batching, microbatch, recording
-from jupyter_gpu.fitting.planning import Hints, MicroBatch, Strategy, is_stopgap
+from jupyter_gpu.fitting.planning import Hints, MicroBatch
 from jupyter_gpu.fitting.recording import Entry, Held, ModelCall, Operation, Ref
 from jupyter_gpu.fitting.runner import Runner
 from jupyter_gpu.fitting.utils import host, pytree, tolerances
@@ -40,13 +40,14 @@ def ends_in_known_loss(entries: list[Entry]) -> bool:
 class Redo:
     """One more run of the entries. The models' state and the generators end as they began."""
 
-    def __init__(self, runner: Runner, entries: list[Entry], whole: Strategy | None) -> None:
-        self._runner, self._entries = runner, entries
+    def __init__(self, runner: Runner, entries: list[Entry], as_before: bool) -> None:
+        """Unless it is `as_before`, each call gets a plan that keeps no activations."""
+        self._runner, self._entries, self.as_before = runner, entries, as_before
         real = any(entry.examined for entry in entries if isinstance(entry, ModelCall))
-        self._hints = Hints(lean=True, defer=ends_in_known_loss(entries), real=real, whole=whole)
+        self._hints = Hints(lean=True, defer=ends_in_known_loss(entries), real=real)
         self._values: dict[Ref, Any] = {}
         self._pairs: list[tuple[Tensor, Tensor]] = []  # what the user holds, and its new value
-        self.ran_whole = False
+        self.redraws = False
 
     def run(self, targets: list[Ref | Held], real: bool) -> list[Tensor]:
         """Unless they are to be `real`, large targets may come back as placeholders."""
@@ -85,8 +86,9 @@ class Redo:
                 call.bound_to(microbatch.materialize(self._filled(entry.leaves))),
                 call.settings.applied(),
             ):
-                result, plan = self._runner.run(call, entry.site, self._hints)
-                self.ran_whole |= is_stopgap(plan)
+                plan = entry.plan if self.as_before else None
+                result, plan = self._runner.run(call, entry.site, self._hints, plan)
+                self.redraws |= call.has_cudnn_dropout()
                 return entry.finish(result, plan)
         assert isinstance(entry, Operation)
         args, kwargs = self._filled((entry.args, entry.kwargs))

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
+from jupyter_gpu.fitting.utils import pytree
 from jupyter_gpu.fitting.utils.logs import log, log_fault
 from jupyter_gpu.oom import classify, clear_frames
 
@@ -18,7 +19,8 @@ Fact = Literal[
     "counted",  # it is in the journal
     "outputs",  # it struck in joining the outputs
     "replay",  # in a replay
-    "whole",  # in a redo on the whole batch
+    "host",  # paging found no room on the host
+    "operator",  # one operator needs more than paging can free
     "seen",  # a later cell has looked for what it left
     "model",  # the user's code or an operator of it raised it
     "check",  # the engine's own code did
@@ -26,6 +28,7 @@ Fact = Literal[
 _UNITS = {"bytes": 0, "KiB": 1, "KB": 1, "MiB": 2, "MB": 2, "GiB": 3, "GB": 3, "TiB": 4}
 _AMOUNT = rf"([\d.]+) ({'|'.join(_UNITS)})"
 _FACTS = "_fitbatch_facts"
+_OPERATOR = "_fitbatch_operator"
 _REASON = "_fitbatch_reason"
 
 
@@ -38,10 +41,11 @@ class Reason(enum.Enum):
 
     MODEL = ""  # something that its forward does, which the detail names
     SINGLE_SAMPLE = "its batch has a single sample"
-    TOO_LARGE = "not even two samples fit"
-    EXACT = "--exact keeps BatchNorm on the whole batch"
+    TOO_LARGE = "the whole batch's forward does not fit, not even to be checked"
+    EXACT = "--exact keeps BatchNorm and random draws on the whole batch"
+    BATCHNORM = "BatchNorm would see fewer than 8 samples"
     OUTPUT_INSPECTED = "the gradient at one of its outputs is looked at"
-    SAME_DRAWS = "it has to draw what it drew before"
+    ON_TRIAL = "it is still being checked"
     CHECK_FAILED = "a fault in jupyter_gpu stopped its check"  # says nothing about the model
 
 
@@ -70,13 +74,13 @@ class RunsBackward(Exception):
 
 
 @contextmanager
-def on_a_chunk() -> Iterator[None]:
+def on_a_chunk(*signals: type[Exception]) -> Iterator[None]:
     """An error on a part of the batch may be the part's fault. The whole batch's run will tell."""
     try:
         yield
-    except (CannotSplit, RunsBackward, FitbatchError):
-        raise
     except Exception as error:
+        if isinstance(error, (CannotSplit, RunsBackward, FitbatchError, *signals)):
+            raise
         if classify(error) != "never" or reason_of(error) or not device_works():
             raise
         why = why_it_failed(error)
@@ -174,6 +178,26 @@ def mark_unrecoverable(error: BaseException | None, reason: str) -> BaseExceptio
         log.debug("Giving up: %s", reason)
         setattr(error, _REASON, reason)
     return error
+
+
+def too_large(error: BaseException, operator: Any, operands: Any, host: bool) -> BaseException:
+    """Notes on an OOM why paging did not overcome it. A smaller micro-batch still may."""
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in pytree.tensors_in(operands))
+    tag(error, "host" if host else "operator")
+    vars(error)[_OPERATOR] = f"{operator.__name__.partition('.')[0]}({shapes})"
+    return error
+
+
+def foreseen(size: int) -> BaseException:
+    """An OOM that is raised in place of a real one, and is left out of the report."""
+    error = torch.OutOfMemoryError(f"Out of memory. Tried to allocate {size} bytes.")
+    tag(error, "counted")
+    return error
+
+
+def operator_in(error: BaseException) -> str | None:
+    """The operator that `too_large` has named, with its operands' shapes."""
+    return vars(error).get(_OPERATOR)
 
 
 def reason_of(error: BaseException) -> str | None:

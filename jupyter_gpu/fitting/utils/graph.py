@@ -78,8 +78,8 @@ class Freed:
 
     def note(self, tensor: Tensor) -> None:
         # What NumPy owns cannot be resized, and is on the host.
-        if host.is_dense(tensor) and (storage := tensor.untyped_storage()).resizable():
-            self._storages[storage.data_ptr()] = weakref.ref(storage), storage.nbytes()
+        if host.is_dense(tensor) and (storage := internals.storage_of(tensor)).resizable():
+            self._storages[id(storage)] = weakref.ref(storage), storage.nbytes()
 
     def total(self) -> int:
         return sum(size for storage, size in self._storages.values() if storage() is None)

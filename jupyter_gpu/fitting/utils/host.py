@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,23 @@ from torch import Tensor
 
 from jupyter_gpu.fitting.utils import internals, modes
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
-from jupyter_gpu.patching import Undo
 from jupyter_gpu.units import format_bytes
 
-_SHARE_OF_FREE = 0.8
-_WORTH_CHECKING = 1 << 20
+_RESERVE = 1 << 29
+_CGROUPS = [
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
+    (
+        Path("/sys/fs/cgroup/memory"),
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+]
+_WORTH_CHECKING = 1 << 24
+_FROM_THE_RESERVE = 1 << 20  # so that a host that paging has filled can still take a snapshot
 _WORTH_MOVING = 1 << 10
+
+_unchecked = 0
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -32,15 +45,36 @@ def is_array(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not odd
 
 
+def available() -> int:
+    """The bytes that this process can still take, within its container's limit too."""
+    free: int = psutil.virtual_memory().available
+    for folder, limit, used, cache in _CGROUPS:
+        with suppress(OSError, ValueError, KeyError):  # no such group, or no limit on it
+            counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            most, now = (int((folder / name).read_text()) for name in (limit, used))
+            return min(free, most - now + int(counters[cache]))
+    return free
+
+
 def has_room(size: int) -> bool:
-    return size < _WORTH_CHECKING or size < psutil.virtual_memory().available * _SHARE_OF_FREE
+    """Past the limit the kernel is killed without a word, so a reserve stays free.
+
+    Asking takes as long as a small operator, so small amounts are added up between two looks.
+    """
+    global _unchecked
+    _unchecked += size
+    if _unchecked < _WORTH_CHECKING:
+        return True
+    fits = size + _RESERVE < available()
+    _unchecked = 0 if fits else _WORTH_CHECKING
+    return fits
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """NumPy owns the memory, so no limit on PyTorch's allocators counts it."""
     size = torch.Size(shape).numel() * dtype.itemsize
-    if not has_room(size):
-        free = format_bytes(psutil.virtual_memory().available)
+    if size > _FROM_THE_RESERVE and not has_room(size):
+        free = format_bytes(available())
         raise mark_unrecoverable(
             None,
             f"another {format_bytes(size)} would have to go to host memory, which has {free} free. "
@@ -77,7 +111,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 def counted_bytes(tensor: Tensor) -> int:
     """A slice of a data set counts for itself, not for the whole set."""
-    return min(tensor.nbytes, tensor.untyped_storage().nbytes())
+    return min(tensor.nbytes, internals.storage_of(tensor).nbytes() or tensor.nbytes)
 
 
 class Offloaded:
@@ -93,48 +127,8 @@ class Offloaded:
         ).copy_(values)
 
 
-class OffloadedViews(Undo):
-    """Within it, the tensors whose memory is over `least` bytes have it on the host instead."""
-
-    def __init__(self, tensors: list[Tensor], least: int) -> None:
-        super().__init__(self._bring_back)
-        self._groups: dict[int, list[Tensor]] = {}
-        self._away: list[tuple[list[Tensor], Tensor, torch.device]] = []
-        bases = [base for tensor in tensors if (base := internals.base_of(tensor)) is not None]
-        for tensor in filter(is_dense, tensors + bases):
-            storage = tensor.untyped_storage()
-            if storage.nbytes() > least and not is_weight(tensor):
-                self._groups.setdefault(storage.data_ptr(), []).append(tensor)
-
-    def __enter__(self) -> int:  # type: ignore[override]
-        """Returns the bytes that came free."""
-        super().__enter__()
-        for views in self._groups.values():
-            device, storage = views[0].device, weakref.ref(views[0].untyped_storage())
-            offloaded = copy(as_bytes(views[0].untyped_storage(), device))
-            self._away.append((views, offloaded, device))
-            _move(views, offloaded)
-            if (shared := storage()) is not None:  # with an alias that has to stay one
-                _move(self._away.pop()[0], as_bytes(shared, device))
-        return sum(offloaded.nbytes for _, offloaded, _ in self._away)
-
-    def _bring_back(self) -> None:
-        while self._away:
-            views, offloaded, device = self._away[-1]
-            _move(views, offloaded.to(device, copy=True))
-            self._away.pop()
-        self._groups.clear()
-
-
 def as_bytes(storage: torch.UntypedStorage, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
-
-
-def _move(views: list[Tensor], memory: Tensor) -> None:
-    for view in views:
-        view.data = memory.view(view.dtype).as_strided(
-            view.shape, view.stride(), view.storage_offset()
-        )
 
 
 class OffloadSaved(torch.autograd.graph.saved_tensors_hooks):
@@ -152,7 +146,7 @@ class OffloadSaved(torch.autograd.graph.saved_tensors_hooks):
             small = not is_dense(tensor) or tensor.nbytes < _WORTH_MOVING
             if small or is_weight(tensor) or overlaps(tensor):
                 return tensor.detach()
-            key = weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape
+            key = weakref.ref(internals.storage_of(tensor)), tensor.storage_offset(), tensor.shape
             name = (*key, tensor.stride(), tensor.dtype, internals.version(tensor))
             offloaded = (last[1]() if last[0] == name else None) or Offloaded(tensor)
             last[:] = name, weakref.ref(offloaded)

@@ -6,14 +6,14 @@ import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
 
 from jupyter_gpu.patching import Undo
 
@@ -31,6 +31,7 @@ hooks_of = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
 SET_GRAD_MODE = _C._set_grad_enabled
+no_torch_function = _C.DisableTorchFunction
 is_multithreaded = _C._is_multithreading_enabled
 CHILDREN_KEY, TENSOR_KEYS = "_modules", ("_parameters", "_buffers")
 MODULE_KEYS = frozenset(vars(nn.Module()))
@@ -44,10 +45,6 @@ def global_hooks() -> tuple[dict[int, Any], ...]:
         home._global_backward_hooks,
         home._global_backward_pre_hooks,
     )
-
-
-def is_batchnorm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def keeps_running_statistics(module: nn.Module) -> bool:
@@ -116,8 +113,18 @@ def backward_keeps_graph() -> bool:
     return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
+def running_backward() -> int:
+    """A number for the innermost one, or -1."""
+    return int(_C._current_graph_task_id())
+
+
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return running_backward() != -1
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """By a transform such as `vmap`, so that it has no storage."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def in_transform() -> bool:
@@ -151,6 +158,13 @@ def saved_by(node: Node) -> Iterator[Any]:
         yield from saved if isinstance(saved, tuple | list) else (saved,)
 
 
+def peek_saved(node: Node) -> Iterator[Tensor]:
+    """The tensors that the node has saved. No unpack hook is run, so what one hides is left out."""
+    for saved in saved_by(node):
+        if isinstance(tensor := getattr(saved, "data", None), Tensor):
+            yield tensor
+
+
 def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Any]) -> None:
     """Hands the node's saved tensors to `pack`, except those that are freed or packed already."""
     for saved in saved_by(node):
@@ -182,6 +196,7 @@ def empty_checkpoints(
             frame.is_recomputed.clear()
 
 
+@functools.cache
 def function_entry() -> tuple[type, Callable[[None, type], Any]]:
     """The class whose `apply` every autograd.Function reaches, and what binds the real one.
 
@@ -190,6 +205,21 @@ def function_entry() -> tuple[type, Callable[[None, type], Any]]:
     real, public = vars(_C._FunctionBase)["apply"], torch.autograd.Function
     direct = vars(public).get("apply") is real
     return public if direct else torch.autograd.function._SingleLevelFunction, real.__get__
+
+
+def function_backwards() -> list[tuple[type, str]]:
+    """The methods through which autograd enters the backward of any autograd.Function."""
+    base = torch.autograd.function.BackwardCFunction
+    return [(base, name) for name in ("apply", "apply_boxed") if hasattr(base, name)]
+
+
+def is_checkpoint(kind: type) -> bool:
+    """For an autograd.Function or its node: whether it is torch's or this package's own.
+
+    Those run whole blocks of ordinary operators, and take no address.
+    """
+    home = getattr(kind, "_forward_cls", kind).__module__
+    return home.startswith(("torch.utils.checkpoint", "jupyter_gpu."))
 
 
 def _mode_count() -> int:
@@ -220,10 +250,108 @@ def remove_mode(mode: TorchFunctionMode) -> None:
         _C._push_on_torch_function_stack(other)
 
 
+class DispatchMode(TorchDispatchMode):
+    """It never runs beside compiled code, so it needs none of the compiler's costly wrapping."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def _pop_dispatch_modes() -> list[Any]:
+    return [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())][::-1]
+
+
+def insert_dispatch_mode(mode: TorchDispatchMode, lowest: bool = True) -> None:
+    """Below the user's own, so that their `with` blocks pop what they pushed."""
+    others = _pop_dispatch_modes() if lowest else []
+    for each in (mode, *others):
+        _push_mode(each)
+
+
 def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
     count = _C._len_torch_dispatch_stack()
-    if count and _C._get_dispatch_stack_at(count - 1) is mode:
-        mode.__exit__(None, None, None)
+    if any(_C._get_dispatch_stack_at(index) is mode for index in range(count)):
+        for other in _pop_dispatch_modes():
+            if other is not mode:
+                _push_mode(other)
+
+
+def refresh_dispatch_keys() -> None:
+    """Leaving inference mode puts back the keys of its start, whatever modes there are by then."""
+    for key in (_C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot):
+        _C._dispatch_tls_set_dispatch_key_included(key, bool(_C._len_torch_dispatch_stack()))
+
+
+def runs_on_meta(operator: Any) -> bool:
+    """An extension's kernel for all devices would read memory that is not there."""
+    name = operator.name()
+    return bool(name.startswith("aten::") or _C._dispatch_has_kernel_for_dispatch_key(name, "Meta"))
+
+
+def is_composite(operator: Any) -> bool:
+    name, has = operator.name(), _C._dispatch_has_kernel_for_dispatch_key
+    if not (_C._dispatch_has_kernel(name) and has(name, "CompositeImplicitAutograd")):
+        return False
+    return not any(has(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
+
+
+def decompose(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a composite operator so that the mode sees those that it is made of."""
+    _push_mode(mode)
+    try:
+        return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        remove_dispatch_mode(mode)
+
+
+def torch_function_restorer() -> Callable[[], object]:
+    """What switches `__torch_function__` back to how it is now."""
+    with (guard := no_torch_function()):
+        return lambda: guard.__exit__(None, None, None)
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """Within it, no dispatch mode, function mode or subclass sees an operation."""
+    with _C._DisableTorchDispatch(), no_torch_function():
+        yield
+
+
+def tensor_method(name: str) -> Any:
+    """As it is without any patch."""
+    return getattr(_C.TensorBase, name)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    """Past any patch, so that a storage which is away stays away."""
+    storage: torch.UntypedStorage = _C.TensorBase.untyped_storage(tensor)
+    return storage
+
+
+def alias(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    """A tensor of that form on the storage, which may be too small for it."""
+    start = torch.empty(0, dtype=like.dtype, device=storage.device)
+    start.set_(storage, like.storage_offset(), (0,), (1,))
+    made: Tensor = torch.ops.aten._reshape_alias(start, like.shape, like.stride())
+    return made
+
+
+def current_stream(card: torch.device) -> int:
+    return int(_C._cuda_getCurrentRawStream(card.index))
+
+
+def empty_pinned_cache() -> None:
+    _C._host_emptyCache()
+
+
+def compiler_entry() -> tuple[Any, str] | None:
+    """The function that each call of compiled code asks what to do, once there may be any."""
+    home = sys.modules.get("torch._dynamo.eval_frame")
+    return (home, "_callback_from_stance") if hasattr(home, "_callback_from_stance") else None
 
 
 class _Plain(Undo):
@@ -337,6 +465,23 @@ def _checks(backward: bool) -> list[Callable[[], bool]]:
         remove_mode(mode)
         return raised - 1 == count == _mode_count()
 
+    def dispatching() -> bool:
+        seen = []
+
+        class Seeing(DispatchMode):
+            def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
+                seen.append(func)
+                return func(*args, **(kw or {}))
+
+        values, mode = leaf.detach(), Seeing()
+        with Undo(lambda: remove_dispatch_mode(mode)):
+            insert_dispatch_mode(mode)
+            refresh_dispatch_keys()
+            values.neg()
+            with no_modes():
+                hollow = alias(storage_of(values.new_empty(0)), values[1:])
+        return seen == [torch.ops.aten.neg.default] and not storage_of(hollow).nbytes()
+
     def kept_graph() -> bool:
         seen = []
         with leaf.register_hook(lambda _: seen.append(backward_keeps_graph())):
@@ -372,7 +517,8 @@ def _checks(backward: bool) -> list[Callable[[], bool]]:
             and all(hasattr(_C, n) for n in ("_swap_tensor_impl", "DisableTorchFunctionSubclass"))
         )
 
-    return [hooks, kept_graph] if backward else [numbers, versions, saved, modes, lookups, others]
+    forward = [numbers, versions, saved, modes, dispatching, lookups, others]
+    return [hooks, kept_graph] if backward else forward
 
 
 @functools.cache

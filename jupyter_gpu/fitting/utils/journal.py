@@ -10,6 +10,7 @@ from typing import Literal
 
 from jupyter_gpu.fitting.utils.errors import has_tag, tag
 from jupyter_gpu.fitting.utils.logs import log
+from jupyter_gpu.units import format_bytes
 
 Where = Literal["forward", "loss", "backward", "optimizer", "cell"]
 Method = Literal["split", "parts", "recompute", "offload", "rerun"]
@@ -44,6 +45,7 @@ class Report:
     sizes: tuple[Size, ...]
     differences: tuple[str, ...]  # ways in which the result is not the plain cell's
     refusal: str | None
+    paged_bytes: int = 0  # sent to host memory
 
     @property
     def exact(self) -> bool:
@@ -53,6 +55,7 @@ class Report:
     def __str__(self) -> str:
         result = "exact" if self.exact else f"not exact ({', '.join(self.differences)})"
         ooms = _many(len(self.ooms), "out-of-memory error")
+        result = "refused" if self.refusal else result
         lines = [f"{_many(self.steps, 'step')}, {ooms}. Result: {result}."]
         for oom in self.ooms:
             lines.append(f"  OOM at step {oom.step}, in the {oom.where}")
@@ -66,21 +69,22 @@ class Report:
             lines.append(
                 f"  {size.model}, {phase}: {how.lstrip(', ')} ({_many(size.calls, 'call')})"
             )
-        if not self.sizes and not self.refusal:
+        if self.paged_bytes:
+            lines.append(f"  Paging sent {format_bytes(self.paged_bytes)} to host memory in all.")
+        elif not self.sizes and not self.refusal:
             lines.append("  Everything fit, so nothing was split.")
         return "\n".join([*lines, self.refusal] if self.refusal else lines)
 
 
 _HOW = {
     "split": "",
-    "parts": ", its submodules split or checkpointed",
     "recompute": ", blocks recomputed",
-    "offload": ", activations in host memory",
+    "offload": ", paged to host memory",
     "rerun": ", by running the cell again",
 }
 DIFFERENCES = {
     "BatchNorm": "BatchNorm now normalizes each micro-batch by itself, so the gradient differs "
-    "from the whole batch's. Use --exact to keep it as it was, at about a third more time.",
+    "from the whole batch's. Use --exact to keep it as it was, by paging.",
     "random draws": "random draws (dropout, noise) are no longer those of a plain run with the "
     "same seed. Their distribution is the same.",
     "a forward that was redone": "the forward of this step had to be redone with other random "
@@ -102,8 +106,11 @@ class Journal:
 
     def __init__(self, on_oom: Callable[[], object] | None = None) -> None:
         self.steps = 0
-        self.inexact_runs = 0
+        self.inexact_runs = self.paged_bytes = 0
+        self._paging: dict[Hashable, str] = {}  # why calls of the running step are paged
+        self._steps_paged = self._steps_unexplained = 0  # in a row
         self.refusal: str | None = None
+        self.growth: Callable[[], str | None] | None = None  # names what grows with each step
         self.waiting: dict[Hashable, tuple[int, str]] = {}
         self._on_oom = on_oom
         self._ooms: list[Oom] = []
@@ -145,6 +152,40 @@ class Journal:
         if weight >= 2 * self._told.get(topic, 0):
             self.waiting[topic] = weight, text
 
+    def will_page(self, topic: Hashable, why: str) -> None:
+        self._paging[topic] = why
+
+    def paged(self, size: int, training: bool) -> None:
+        """At the end of a step, which has sent that many bytes to the host.
+
+        A first step that is paged gets no line, since the next is usually split.
+        """
+        self.paged_bytes += size
+        self._steps_paged = self._steps_paged + 1 if size else 0
+        same = "same gradient" if training else "same outputs"
+        cost = f"each step pages {format_bytes(size)} to host memory and back, {same}"
+        for topic, why in self._paging.items():
+            if size or topic not in self._told:
+                self.tell(topic, f"{why}: {cost if size else 'it runs whole'}", 1 + bool(size))
+        self._steps_unexplained = self._steps_unexplained + 1 if size and not self._paging else 0
+        if self._steps_unexplained > 3:
+            self.tell("paging", f"memory is short: {cost}")
+        self._paging.clear()
+        is_due = self._steps_paged > 2 and self._steps_paged.bit_count() == 1
+        if is_due and self.growth and (cause := self.growth()):
+            self.tell("growth", cause)
+
+    def paging_ended(self, total: int, state: int, stranded: int) -> None:
+        self.paged_bytes = total
+        if total and not (self._told or self.waiting):
+            self.tell("paging", f"memory ran out: {format_bytes(total)} were paged to host memory")
+        if state:
+            text = f"the optimizer's state ({format_bytes(state)}) does not fit beside the model, "
+            self.tell("state", text + "and stays in host memory. It can still step and be saved.")
+        if stranded:
+            text = f"{format_bytes(stranded)} of the cell's tensors do not fit on the device, "
+            self.tell("stranded", text + "and are CPU tensors now. `%gpu vars` shows which.")
+
     def flush(self) -> None:
         while self.waiting:
             topic = next(iter(self.waiting))
@@ -153,7 +194,14 @@ class Journal:
 
     def report(self) -> Report:
         sizes = tuple(Size(*key, calls) for key, calls in self._sizes.items())
-        return Report(self.steps, tuple(self._ooms), sizes, tuple(self._differences), self.refusal)
+        return Report(
+            self.steps,
+            tuple(self._ooms),
+            sizes,
+            tuple(self._differences),
+            self.refusal,
+            self.paged_bytes,
+        )
 
 
 def say(text: str) -> None:

@@ -199,6 +199,14 @@ def outline(spec: TreeSpec) -> Any:
     return spec.kind, spec.keys, tuple(map(outline, spec.items + spec.attributes))
 
 
+def numbers(spec: TreeSpec) -> Iterator[float]:
+    if isinstance(spec, Container):
+        for inner in spec.items + spec.attributes:
+            yield from numbers(inner)
+    elif isinstance(spec, Constant) and isinstance(spec.value, int | float | np.number):
+        yield float(spec.value)
+
+
 def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
     """The tensors in plain lists, tuples and dicts: all that a torch function looks at."""
     if isinstance(value, Tensor):

@@ -84,9 +84,10 @@ class RngState:
     def __init__(self, sources: Sequence[Any]) -> None:
         self.sources, self._states = sources, list(map(_state, sources))
 
-    def restore(self) -> None:
+    def restore(self, only: object = None) -> None:
         for source, state in zip(self.sources, self._states, strict=True):
-            _set_state(source, state)
+            if only is None or source is only:
+                _set_state(source, state)
 
     def moved(self, host_only: bool = False) -> bool:
         """Whether anything was drawn since. With `host_only`, from Python or NumPy."""

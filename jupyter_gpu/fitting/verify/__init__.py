@@ -1,25 +1,45 @@
-"""Decides whether a call may be split, and along which dimensions.
+"""Proves that a call can be split, from the operators that it runs on the whole batch.
 
-    for each likely choice of in_dims:
-        run the call on four samples, and on each half of them, forward and backward
-        out_dims = where the outputs' shapes grow
-        the halves must join to the whole, by value and by gradient
-        no operator that combines entries across the batch may lead to an output
-        the last samples must come out the same behind many others
+    observe:   trace a real call. If it has a side effect, stop: its Python is never run again
+    rehearse:  trace the forward on the whole batch, keeping no activations, and take it back
+    follow:    for each likely batch dimension of the inputs, follow the samples through the trace.
+               Every operator that they reach must have an axis that they lie along
+    compare:   rehearse a micro-batch of each size. It must run the same operators on the same
+               operands, whose shapes may differ along those axes only
 
-Each such trial runs under a dispatch mode that makes draws constant, undoes writes, checks indices
-and counts bytes, which also gives the cost of a sample. A few samples seldom take a rare branch. So
-`check_branches` compares the truth values that the real micro-batches read, and `thresholds` works
-out how the user's tests on the batch size come out at other sizes.
+The first two steps cut nothing, and the third runs nothing, so the forward only ever sees inputs
+that were cut along a proven dimension. No values are compared, so no dtype or tolerance comes in.
+The comparison catches a branch on the batch's size however the size travels, and `x / len(x)` too.
 
-This is a test and not a proof: docs/fitbatch.md lists what it can miss. Any doubt raises
-`CannotSplit`, which costs time and never correctness. An error in the checks' own code is logged,
-and gives `Reason.CHECK_FAILED`.
+The backward of PyTorch's own operators works along the axes of their forward. That of a custom
+Function is traced and followed like the forward. A gradient hook has no rule.
+
+Python may read one kind of value from the batch: whether any, or all, of some entries are true.
+The micro-batches are then told the whole batch's answer, and `reads.Path` checks it by their own.
+
+A proof holds for one set of shapes, numbers and answers. Where the forward has code of the user's,
+which may read anything, the first micro-batch of every step is traced and compared as well.
+
+A replay runs in the backward, when the caller may have left a context that the forward reads, as
+Keras does with its training flag. So a paged step is rehearsed once more after its backward, and
+the split waits until that has shown the proof's operators.
+
+Any doubt raises `CannotSplit`, which costs time and never correctness. An error in this package's
+own code is logged, and gives `Reason.CHECK_FAILED`.
 """
 
-from jupyter_gpu.fitting.verify.branches import Vouched, check_branches
-from jupyter_gpu.fitting.verify.probe import Proof, run_probe
-from jupyter_gpu.fitting.verify.reads import Path, recorded
-from jupyter_gpu.fitting.verify.thresholds import BRANCHES
+from jupyter_gpu.fitting.verify.observation import Observation
+from jupyter_gpu.fitting.verify.proof import Proof, compared, digests_now, prove
+from jupyter_gpu.fitting.verify.reads import Outdated, Path
+from jupyter_gpu.fitting.verify.trace import Hollowing
 
-__all__ = ["BRANCHES", "Path", "Proof", "Vouched", "check_branches", "recorded", "run_probe"]
+__all__ = [
+    "Hollowing",
+    "Observation",
+    "Outdated",
+    "Path",
+    "Proof",
+    "compared",
+    "digests_now",
+    "prove",
+]

@@ -1,63 +1,128 @@
-"""Records the way that a forward takes: the truth values that Python reads from tensors."""
+"""Holds a micro-batch to the branches that the whole batch takes.
+
+`if mask.any():` is a question about the whole batch. A micro-batch is told the answer that the
+proof has, whatever its own. That answer was right if, and only if, the micro-batches' own answers
+combine to it. If it was not, the call starts over under the proof for the other answer.
+"""
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting import capture
-from jupyter_gpu.fitting.capture import Line
 from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.patching import Patched, Undo
 
-_COMPARING = ("equal", "allclose")
-_READING = ("__bool__", "__int__", "__float__", "item", "tolist", "numpy", *_COMPARING)
-_NUMBERS = (int, float, list, np.ndarray)
+_FORCED = ("__bool__", "item")
+Listener = Callable[[Tensor, Callable[[], Any]], Any]
 
-NODES = Line("the graph", 0, is_users=False)  # its size shows branches that read no truth value
-Path = dict[Line, tuple[Hashable, ...]]
-_paths: dict[int, Path] = {}  # by thread
+_listeners: dict[int, tuple[Listener, int]] = {}  # by thread, with the backward that it is in
 
 
-def branches(path: Path) -> frozenset[tuple[Line, Hashable]]:
-    return frozenset((line, branch) for line in path if line != NODES for branch in path[line])
+class Read(NamedTuple):
+    """A value that the forward read. One micro-batch that has the `decisive` answer settles it."""
+
+    answer: Any
+    decisive: bool | None  # True for any(), False for all(), None if the samples have no say
 
 
-def _noting(read: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(read)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        result = read(*args, **kwargs)
-        path = _paths.get(threading.get_ident())
-        of_a_mask = type(result) in _NUMBERS and args[0].dtype is torch.bool
-        if path is not None and (type(result) is bool or of_a_mask) and (line := capture.reader()):
-            values = np.asarray(result)
-            path[line] = (*path.get(line, ()), (values.any(), values.all()))
-        return result
+class Outdated(Exception):
+    """This call is not like the one that was proven. Its first answers may be known."""
 
-    return noted
+    def __init__(self, answers: tuple[Any, ...] | None = None) -> None:
+        super().__init__()
+        self.answers = answers
+
+
+class Path:
+    """Follows the micro-batches of one pass through the reads of a proof."""
+
+    def __init__(self, reads: tuple[Read, ...]) -> None:
+        self._reads, self._position = reads, 0
+        self._settled: set[int] = set()
+        self._other: Outdated | None = None  # kept, since the forward might catch it
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        self.begin()
+        with listening(self.answer):
+            yield
+        self.finish()
+
+    def begin(self) -> None:
+        """Before one micro-batch. An OOM may have cut the last one short."""
+        self._position = 0
+
+    def finish(self) -> None:
+        if self._other or self._position != len(self._reads):
+            raise self._other or Outdated()
+
+    def answer(self, _: Tensor, read: Callable[[], Any]) -> Any:
+        position, own = self._position, read()
+        self._position += 1
+        if position >= len(self._reads):
+            self._other = Outdated()
+            raise self._other
+        expected = self._reads[position]
+        if own is expected.decisive:
+            self._settled.add(position)
+        if repr(own) != repr(expected.answer) and expected.decisive in (None, own):
+            self._other = self._turning(position, own)
+            raise self._other
+        return expected.answer
+
+    def _turning(self, position: int, answer: Any) -> Outdated:
+        return Outdated((*(read.answer for read in self._reads[:position]), answer))
+
+    def confirm(self) -> None:
+        """After all micro-batches."""
+        for position, read in enumerate(self._reads):
+            if (
+                read.decisive is not None
+                and read.decisive is read.answer
+                and position not in self._settled
+            ):
+                raise self._turning(position, not read.answer)
+
+
+def _intercepted(real: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    @functools.wraps(real)
+    def read(tensor: Tensor) -> Any:
+        thread = threading.get_ident()
+        listener = _listeners.pop(thread, None)  # a subclass or a mode comes through here twice
+        if listener is None:
+            return real(tensor)
+        try:
+            if internals.running_backward() != listener[1] or capture.called_by_engine():
+                return real(tensor)
+            return listener[0](tensor, functools.partial(real, tensor))
+        finally:
+            _listeners[thread] = listener
+
+    return read
 
 
 @functools.cache
-def _patches(may_compile: bool) -> list[tuple[Any, str, Any, Any]]:
-    """Each owner, name, own value and replacement. A function mode would slow every operator."""
+def _patches(may_compile: bool) -> list[tuple[Any, str, Any]]:
+    """A function mode would slow every operator."""
     hide: Any = torch.compiler.disable if may_compile else lambda function: function
-    places = [(Tensor, name) for name in _READING] + [(torch, name) for name in _COMPARING]
-    return [(o, name, vars(o).get(name), hide(_noting(getattr(o, name)))) for o, name in places]
+    return [(Tensor, name, hide(_intercepted(internals.tensor_method(name)))) for name in _FORCED]
 
 
 @contextmanager
-def recorded(path: Path) -> Iterator[None]:
-    patches, thread = _patches(internals.compiler_is_loaded()), threading.get_ident()
-    free = [(owner, name, new) for owner, name, own, new in patches if vars(owner).get(name) is own]
-    since = internals.next_sequence_number()
-    with Undo(lambda: _paths.pop(thread, None)), Patched(free):
-        _paths[thread] = path
+def listening(listener: Listener) -> Iterator[None]:
+    """Within it, the listener answers this thread's `bool(tensor)` and `tensor.item()`."""
+    thread = threading.get_ident()
+    with (
+        Undo(lambda: _listeners.pop(thread, None)),
+        Patched(_patches(internals.compiler_is_loaded())),
+    ):
+        _listeners[thread] = listener, internals.running_backward()
         yield
-    path[NODES] = (internals.next_sequence_number() - since,)

@@ -1,305 +1,335 @@
-"""Watches every operator of a trial: what derives from the samples, and what memory it takes."""
+"""A dispatch mode that records a forward's operators, and notices its side effects.
+
+Each tensor gets a hash of the operator that made it, of its operands' hashes and of its numbers
+other than sizes. Two runs with the same hashes have computed the same expressions.
+"""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import re
 import weakref
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jupyter_gpu.fitting import capture
-from jupyter_gpu.fitting.batching import Traced
-from jupyter_gpu.fitting.utils import errors, host, internals, tolerances
-from jupyter_gpu.fitting.utils.errors import CannotSplit, blamed_on
-from jupyter_gpu.fitting.utils.pytree import tensors_in
-from jupyter_gpu.fitting.utils.storages import LiveBytes
-
-_T = TypeVar("_T")
-_ACROSS_A_DIM = re.compile(
-    r"(nan)?(sum|mean|median)|prod|(a|arg|cum)?(min|max)|aminmax|any|all|(var|std)(_mean)?|mode"
-    r"|(linalg_vector_)?norm|log(cum)?sumexp|kthvalue|count_nonzero|_(log_|safe_)?softmax"
-    r"|cumsum|cumprod|topk|roll|flip"
+from jupyter_gpu.fitting.operators import (
+    FACTORIES,
+    Operator,
+    Use,
+    device_of,
+    extent_in_bytes,
+    is_for_a_subclass,
+    named_tensors,
+    on_meta,
+    operator_of,
+    results_in,
+    view_without_data,
+    without_data,
 )
-_CONTRACTING = {"mm": "self", "bmm": "self", "mv": "self", "dot": "self"} | {
-    "addmm": "mat1", "baddbmm": "batch1", "addmv": "mat",
-}  # fmt: skip
-_ROUNDING = frozenset([*_CONTRACTING, "convolution", "sum", "mean"])
-_COUNTING = frozenset(["nonzero", "masked_select", "_unique2", "unique_dim"])
-_ALONG_DIM = re.compile(r"gather|scatter(_add|_reduce)?|index_(select|add|copy|fill|reduce)")
-_POOLING = (
-    "index_add",
-    "index_reduce",
-    "scatter_add",
-    "scatter_reduce",
-    "bincount",
-    "histc",
-    "_unique2",
-    "unique_dim",
+from jupyter_gpu.fitting.utils import host, internals, pytree
+from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason, blamed_on, is_oom, why_it_failed
+from jupyter_gpu.fitting.verify.record import READ, Node, Root, Value
+
+_SIZES = frozenset(
+    ["size", "shape", "stride", "repeats", "N", "device", "layout", "pin_memory", "memory_format"]
 )
-_TALLYING = ("sum", "nansum", "count_nonzero", "cumsum", *_POOLING)
-_COMPARING = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-_DRAWS = {"bernoulli": 1, "randint": 0, "random": 0, "multinomial": 0}
+RESHAPES = frozenset(
+    ["view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"]
+)
+_serials = itertools.count()
+_names: Any = WeakIdKeyDictionary()  # of storages that were found. An id may be used again
 
 
-class Event(NamedTuple):
-    """An operator that combined entries along some dimensions, and the sizes of those."""
+class Hollowing(NamedTuple):
+    """How a rehearsal of the whole batch meets an operator that has no room."""
 
-    name: str
-    sizes: tuple[int, ...]
-    bounds: tuple[int, ...] = ()  # of a slice
-
-
-@dataclass
-class Origin:
-    """Where the contents of one storage come from."""
-
-    samples: bool = False  # from the samples of the batch
-    counted: bool = False  # its length depends on their values
-    events: int = 0  # a bit for each Event on the way
-    fresh: bool = True  # allocated during the run
-    serial: int = field(default_factory=itertools.count().__next__)
+    unaided: Callable[[], AbstractContextManager[Any]]  # within it, nothing is paged for one
+    on_oom: Callable[[BaseException], object]
 
 
-class Trace(internals.TorchDispatchMode):
-    """Makes the run repeatable and harmless: draws are constants, and outside writes undone."""
+class Trace(internals.DispatchMode):
+    """A `strict` one raises at a side effect, before that happens. Any other only notes it."""
 
-    def __init__(self, jitter: bool = False) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.jitter = jitter  # add a rounding error, to see how far it carries
-        self.events: list[Event] = []
-        self.limits = 0  # bits of the events that cap a list of samples at a fixed length
-        self.read = 0  # bits of the events whose results Python has read
-        self._slices = self._tallies = 0
-        self._real = 0  # bits of the events where a test of the whole is no `any` of its parts
-        self.drew = False
-        self.eps = 0.0
-        self.float16 = False
-        self.backward_to: set[tuple[int, ...]] | None = None  # the shapes of the weights
-        self.live = LiveBytes(), LiveBytes()  # those that do not, and do, grow with the samples
-        self.largest = 0
-        self.made: Counter[torch.device] = Counter()  # bytes that grow with the samples
-        self.written: list[tuple[Tensor, Tensor]] = []  # outside tensors, and what they held
-        self._watching, self._in_operator = True, False
-        self._origins: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+    def __init__(
+        self,
+        inputs: list[Any],
+        may_write: Callable[[Tensor], bool],
+        strict: bool,
+        hollowing: Hollowing | None = None,
+    ) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.roots: list[Root] = []
+        self.effect: str | None = None  # the first one
+        self.strict, self.hollowing = strict, hollowing
+        self.is_on, self.has_checkpoint = True, False
+        self.is_hidden = self.in_backward = self.is_reading = False
+        self._may_write = may_write
+        self._is_hollow = False  # whether the last operator's results are
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._made: dict[int, tuple[Root, dict[Hashable, Value]]] = {}  # by the storage's id
+        self._input_storages: set[int] = set()
+        with internals.no_torch_function():
+            self.inputs = [self._input(index, leaf) for index, leaf in enumerate(inputs)]
 
-    def origin(self, tensor: Tensor) -> Origin:
-        if isinstance(tensor, Traced):
-            return Origin(samples=True)
-        if not host.is_dense(tensor):
-            return Origin(samples=not isinstance(tensor, torch.nn.Parameter), fresh=False)
-        storage = tensor.untyped_storage()
-        known = self._origins.get(id(storage))
-        if known is None or known[0]() is not storage:
-            known = self._origins[id(storage)] = weakref.ref(storage), Origin(fresh=False)
-        return known[1]
+    def _input(self, index: int, leaf: Any) -> Value | None:
+        if not isinstance(leaf, Tensor):
+            return None
+        if _is_plain(leaf):
+            self._input_storages.add(id(internals.storage_of(leaf)))
+        return self._first(Root(hash(("input", index)), from_inputs=leaf.numel() > 1), leaf)
 
-    def survivors(self) -> list[weakref.ref[Any]]:
-        """What the run made from the samples and is still alive."""
-        return [
-            ref for ref, o in self._origins.values() if o.fresh and o.samples and ref() is not None
-        ]
+    def note_effect(self, what: str) -> None:
+        self.effect = self.effect or what
+        if self.strict:
+            raise CannotSplit(what)
 
-    def undo_writes(self) -> None:
-        for tensor, values in reversed(self.written):
-            host.overwrite(tensor, values)
+    def _first(self, root: Root, tensor: Tensor) -> Value:
+        root.first = self._register(tensor, root)
+        return root.first
 
-    def unseen(self, function: Callable[..., _T]) -> Callable[..., _T]:
-        """The function, with its operators left out of the trace."""
+    def _register(self, tensor: Tensor, root: Root, *view: Any) -> Value:
+        plain = _is_plain(tensor)
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        value = Value(root, shape, tensor.stride() if plain else (), tensor.dtype, *view)
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        if root.is_made and plain and (made := self._made.get(id(internals.storage_of(tensor)))):
+            made[1].setdefault(_place(tensor), value)
+        return value
 
-        def call(*args: Any) -> _T:
-            self._watching = False
-            try:
-                with blamed_on("check"):
-                    return function(*args)
-            finally:
-                self._watching = True
-
-        return call
+    def value_of(self, tensor: Tensor) -> Value:
+        known = self._values.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        if not _is_plain(tensor):
+            return self._first(Root(id(tensor)), tensor)
+        storage = internals.storage_of(tensor)
+        root, views = self._made.get(id(storage), (None, {}))
+        if root and root.storage and root.storage() is storage:  # another object for that memory
+            return views.get(_place(tensor)) or self._register(tensor, root)
+        if storage not in _names:
+            _names[storage] = next(_serials)
+        return self._first(Root(hash((_names[storage], _place(tensor)))), tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self._watching:
-            return func(*args, **(kwargs or {}))
+        if types and is_for_a_subclass(types):
+            return NotImplemented
+        kwargs, operator = kwargs or {}, operator_of(func)
+        with internals.no_torch_function():
+            if not self.is_on or self.is_reading:
+                return func(*args, **kwargs)
+            if operator.is_composite:
+                return internals.decompose(self, func, args, kwargs)
+            given = operator.bind(args, kwargs)
+            tensors, operands = named_tensors(given), []
+            with self._checking():
+                operands = [(name, self.value_of(tensor)) for name, tensor in tensors]
+                if not operator.is_view:
+                    self._look_for_effects(operator, given, tensors)
+            try:
+                self.is_reading = True  # what a kernel in Python does is the operator's affair
+                with blamed_on("check"):
+                    result = self._run(func, args, kwargs, given, operands)
+            finally:
+                self.is_reading = False
+            with self._checking():
+                self._record(operator, given, tensors, operands, result)
+            return result
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        """A fault of ours ends the trace of a real call, and never the call."""
         try:
-            return self._watch(func, args, kwargs)
-        except Exception as error:  # not `blamed_on`, which would cost every operator its time
-            errors.tag(error, "model" if self._in_operator else "check")
-            raise
-        finally:
-            self._in_operator = False
+            with blamed_on("check"):
+                yield
+        except Exception as error:
+            if self.strict:
+                raise
+            self.effect, self.is_on = str(why_it_failed(error)), False
 
-    def _operator(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs what may fail through the model's own fault."""
-        self._in_operator = True
-        result = function(*args, **kwargs)
-        self._in_operator = False
-        return result
-
-    def _watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        full_name, names, writes, defaults = internals.describe(func)
-        if func.is_view and full_name not in ("aten::slice", "aten::select", "aten::lift_fresh"):
-            return self._operator(func, *args, **(kwargs or {}))  # origins are kept by storage
-        if "c10d" in full_name:
-            raise CannotSplit("its forward communicates with other processes")
-        name = full_name.partition("::")[2].rstrip("_")
-        kwargs = dict(kwargs or {})
-        given = defaults | dict(zip(names, args, strict=False)) | kwargs
-        operands = list(tensors_in((args, kwargs)))
-        origins = [self.origin(tensor) for tensor in operands]
-        made = Origin(any(o.samples for o in origins), any(o.counted for o in origins))
-        for origin in origins:
-            made.events |= origin.events
-        self._operator(_check_indices, name, given)
-        if given.get("scale_grad_by_freq") and made.samples:
-            raise CannotSplit("an embedding's gradient depends on how often the batch has a token")
-        if made.samples and self.backward_to is None:
-            self._note_event(name, given, made)
-        targets = list(tensors_in([given.get(key) for key in writes])) if writes else []
-        if targets and torch.Tag.inplace_view not in func.tags:
-            self._back_up(targets)
-
-        rate = "p" if name == "native_dropout" else "dropout_p"
-        if given.get(rate):
-            self.drew |= given.get("train") is not False
-            args = tuple(0.0 if key == rate else arg for key, arg in zip(names, args, strict=False))
-            kwargs |= {rate: 0.0} if rate in kwargs else {}
-        result = self._operator(func, *args, **kwargs)
-        outputs = list(tensors_in(result))
-        if _is_a_draw(func):
-            self._make_constant(name, given, outputs)
-        for tensor in outputs + targets:
-            self._note_output(tensor, made, name, operands, any(tensor is t for t in targets))
-        return result
-
-    def _note_event(self, name: str, given: dict[str, Any], made: Origin) -> None:
-        masked = name == "index" and any(
-            t.dtype == torch.bool for t in tensors_in(given["indices"])
-        )
-        if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
-            # Libraries read lengths to size their kernels, and anyone may assert on a mask.
-            counted = given["self"].dtype != torch.bool and capture.called_by_user()
-            self.read |= made.events if counted else made.events & self._real
-        if name in _COMPARING and made.events & self._tallies and capture.called_by_user():
-            other = given["other"]
-            if isinstance(other, Tensor) or other != 0:
-                self._real |= made.events & self._tallies
-        made.counted |= masked or name in _COUNTING
-        source = given.get(_CONTRACTING.get(name, "self"))
-        if not (isinstance(source, Tensor) and host.is_dense(source) and source.dim()):
-            return
-        bit = 1 << len(self.events)
-        bounds: tuple[int, ...] = ()
-        if name == "slice":
-            bounds = given["start"] or 0, min(given["end"] or 2**62, 2**62), given["step"]
-            if bounds == (0, 2**62, 1):
-                return
-            self._slices |= bit
-            if made.counted and source.shape[given["dim"]] < bounds[1] < 2**62:
-                self.limits |= bit
-        elif (
-            name == "select"
-        ):  # x[:, 0] shows that a second dimension is time, and holds no samples
-            if given["dim"] % source.dim() == 0:
-                return
-            bounds = (given["index"],)
-            self._slices |= bit
-        elif name in _POOLING:
-            if not capture.called_by_user():  # a library's experts gather their tokens like this
-                return
-            if "index" in given:  # into a table: it pools samples unless the table grows with them
-                bounds, source = (source.shape[given["dim"]],), given["index"]
-                given = {"dim": given["dim"] if source.dim() > 1 else None}
-        elif name not in _CONTRACTING and (not _ACROSS_A_DIM.fullmatch(name) or "other" in given):
-            return
-        dims = -1 if name in _CONTRACTING else given.get("dim", given.get("dims"))
-        dims = [dims] if isinstance(dims, int) else dims or range(source.dim())
-        made.events |= bit
-        self._tallies |= bit * (name in _TALLYING)
-        self._real |= bit * source.is_floating_point()
-        self.events.append(Event(name, tuple(source.shape[dim] for dim in dims), bounds))
-
-    def _back_up(self, targets: list[Tensor]) -> None:
-        for tensor in targets:
-            outside = host.is_dense(tensor) and not self.origin(tensor).fresh
-            if outside and tensor.numel() and not host.overlaps(tensor):
-                self.written.append((tensor, host.copy(tensor)))
-
-    def _make_constant(self, name: str, given: dict[str, Any], outputs: list[Tensor]) -> None:
-        self.drew = True
-        if name.startswith("rrelu"):
-            outputs[0].copy_(torch.nn.functional.leaky_relu(given["self"], 0.25))
-        elif name == "randperm":  # not the identity: a shuffle of the samples has to show
-            outputs[0].copy_(outputs[0].sort().values.roll(1))
-        elif name == "normal" and isinstance(given.get("mean"), Tensor):
-            outputs[0].copy_(given["mean"] + 0.5 * given["std"])
-        elif outputs:
-            kind = name.removesuffix("_like")
-            outputs[0].fill_(given.get("low", _DRAWS[kind]) if kind in _DRAWS else 0.5)
-
-    def _note_output(
-        self, tensor: Tensor, made: Origin, name: str, operands: list[Tensor], written: bool
+    def _look_for_effects(
+        self, operator: Operator, given: dict[str, Any], tensors: list[tuple[str, Tensor]]
     ) -> None:
-        if not host.is_dense(tensor):
+        if self.hollowing and not self.has_checkpoint:
+            self.has_checkpoint = capture.inside_checkpoint()
+        if "c10d" in operator.name:
+            self.note_effect("its forward communicates with other processes")
+        if given.get("generator") is not None:
+            self.note_effect("its forward draws from a generator of its own")
+        for name, tensor in tensors if operator.writes or given.get("training") else ():
+            if name in operator.writes or (name.startswith("running_") and given.get("training")):
+                self.note_write(tensor)
+
+    def note_write(self, tensor: Tensor) -> None:
+        if self.value_of(tensor).root.is_made or not tensor.numel():
             return
-        storage, origin = tensor.untyped_storage(), self.origin(tensor)
-        aliased = any(host.is_dense(t) and t.untyped_storage() is storage for t in operands)
-        if aliased and not written and name != "lift_fresh":
-            origin.events |= made.events & self._slices
+        if _is_plain(tensor) and id(internals.storage_of(tensor)) in self._input_storages:
+            self.note_effect("its forward changes its input in place")
+        elif not (_is_plain(tensor) and self._may_write(tensor)):
+            self.note_effect("its forward changes a weight or another tensor in place")
+
+    def _run(self, func: Any, args: Any, kwargs: Any, given: Any, operands: list[Any]) -> Any:
+        """In a rehearsal of the whole batch, what has no room goes on as a shape without values."""
+        self._is_hollow = False
+        if not any(value.root.is_hollow for _, value in operands):
+            try:
+                with (
+                    blamed_on("model"),
+                    self.hollowing.unaided() if self.hollowing else nullcontext(),
+                ):
+                    return func(*args, **kwargs)
+            except RuntimeError as error:
+                if not (self.hollowing and is_oom(error)):
+                    raise
+                self.hollowing.on_oom(error)
+        operator, self._is_hollow = operator_of(func), True
+        try:
+            with internals.no_modes():
+                if operator.is_view:
+                    return view_without_data(func, given)
+                likes, device = on_meta(func, given), device_of(given)
+                if not operator.writes:
+                    return pytree.swap(likes, Tensor, lambda like: without_data(like, device))
+        except RuntimeError:  # its result depends on the values
+            raise CannotSplit(Reason.TOO_LARGE) from None
+        for name, value in operands:
+            value.root.is_hollow |= name in operator.writes
+        return given[operator.writes[0]] if results_in(likes) else None
+
+    def _record(
+        self,
+        operator: Operator,
+        given: dict[str, Any],
+        tensors: list[tuple[str, Tensor]],
+        operands: list[tuple[str, Value]],
+        result: Any,
+    ) -> None:
+        name, results, now = operator.name, results_in(result), len(self.nodes)
+        values = iter(value for _, value in operands)
+        given = {key: pytree.swap(x, Tensor, lambda _: next(values)) for key, x in given.items()}
+        if not results and not operator.writes:  # as in `item()`
+            if operands and result is not None:
+                self.note_read([value for _, value in operands], result, forced=False)
             return
-        # These take only the dtype and device, or the shape, of their operand.
-        if not (name.startswith("new_") or name.endswith("_like")):
-            origin.counted |= made.counted
-            origin.events |= made.events
-        origin.samples |= made.samples and not (name.startswith("new_") and tensor.numel() == 1)
-        if written or origin.fresh:
-            return
-        origin.fresh = True
-        eps = tolerances.epsilon(tensor.dtype, tensor.device, name)
-        self.eps = max(self.eps, eps * made.samples)
-        if self.jitter and eps and name in _ROUNDING:
-            signs = torch.arange(tensor.numel(), device=tensor.device).square_().remainder_(7) < 2
-            tensor.mul_(signs.view(tensor.shape).to(tensor.dtype).mul_(2 * eps).add_(1 - eps))
-        self.float16 |= tensor.dtype == torch.float16
-        if self.backward_to is None or tuple(sorted(tensor.shape)) not in self.backward_to:
-            self.live[made.samples].add(storage)
-            self.largest = max(self.largest, made.samples * storage.nbytes())
-            self.made[tensor.device] += made.samples * storage.nbytes()
+        if tally := self._tally_tested(name, given):
+            tally.digest, operands = None, tally.use.operands
+            name, given = "all", {"self": operands[0][1]}
+        numbers = [_frozen(x) for key, x in given.items() if key not in _SIZES]
+        if name == "arange":
+            numbers = [given.get("start"), given.get("step"), given.get("dtype")]
+        elif name in FACTORIES:
+            operands, numbers = [], [given.get(key) for key in ("fill_value", "s", "low", "high")]
+        elif name == "lift_fresh":
+            with internals.no_modes():
+                operands, numbers = [], [str(results[0].tolist())]
+        elif name == "slice" and tuple(results[0].shape) == operands[0][1].shape:
+            name = "alias"
+        trained = (
+            [t.requires_grad for _, t in tensors] if operands and torch.is_grad_enabled() else []
+        )
+        digest = hash(
+            (name, repr(numbers), *filter(None, (i * t for i, t in enumerate(trained, 1))))
+        )
+        node = Node(Use(name, operator.is_pointwise, given, operands, []), digest)
+        node.is_hidden, node.in_backward = self.is_hidden, self.in_backward
+        for _, value in operands:
+            value.root.last_use = now
+        if operator.is_view:
+            self._record_view(node, hash((name, repr(numbers[1:]))), results)
+        else:
+            node.draws = operator.draws(given)
+            node.written = [value for key, value in operands if key in operator.writes]
+            self._record_results(node, results, any(trained))
+        self.nodes.append(node)
+
+    def _tally_tested(self, name: str, given: dict[str, Any]) -> Node | None:
+        """`mask.sum() == mask.numel()` is `mask.all()`, as transformers spells it."""
+        tally = given["self"].root.tally if name == "eq" else None
+        whole = tally and torch.Size(tally.use.operands[0][1].shape).numel() == given["other"]
+        return tally if whole else None
+
+    def _record_view(self, node: Node, step: int, results: list[Tensor]) -> None:
+        name, parent = node.use.name, node.use.operands[0][1]
+        same = name in RESHAPES or name == "expand"
+        same = same and all(result.dtype == parent.dtype for result in results)
+        for index, tensor in enumerate(results):
+            path = parent.path if same else hash((parent.path, step, index))
+            node.use.results.append(self._register(tensor, parent.root, parent, name, path))
+        node.is_view, node.digest = True, None if same else hash((parent.digest, step))
+
+    def _record_results(self, node: Node, results: list[Tensor], trained: bool) -> None:
+        use, now = node.use, len(self.nodes)
+        from_inputs = any(value.root.from_inputs for _, value in use.operands)
+        for value in node.written:
+            value.root.content = hash((node.digest, value.root.content))
+            value.root.from_inputs |= from_inputs
+            value.root.is_trained |= trained
+            value.root.tally = None
+        for index, tensor in enumerate(() if node.written else results):
+            root = Root(hash((node.digest, index, tensor.dtype)), None, True, from_inputs)
+            if use.name == "clone":
+                root.content, node.digest = use.operands[0][1].digest, None
+            root.born = root.last_use = now
+            root.is_trained, root.device = trained and tensor.is_floating_point(), tensor.device
+            if _is_plain(tensor):
+                storage, root.nbytes = internals.storage_of(tensor), extent_in_bytes(tensor)
+                root.storage = weakref.ref(storage, _mourner(root, self.nodes))
+                root.is_hollow = self._is_hollow
+                self._made[id(storage)] = root, {}
+            if use.name == "sum" and use.operands[0][1].dtype == torch.bool and not tensor.dim():
+                root.tally = node
+            self.roots.append(root)
+            use.results.append(self._first(root, tensor))
+        use.results.extend(node.written)
+
+    def note_event(
+        self, name: str, operands: list[tuple[str, Value]], results: list[Value], **given: Any
+    ) -> None:
+        digest = hash((name, repr([_frozen(x) for x in (*given.values(), operands)])))
+        use = Use(name, False, given, operands, results)
+        self.nodes.append(Node(use, digest, in_backward=self.in_backward))
+        for index, value in enumerate(results):
+            value.root.content = hash((digest, index))
+
+    def note_read(self, values: list[Value], answer: Any, forced: bool) -> None:
+        if not self.is_hidden:
+            operands = [("self", value) for value in values]
+            self.note_event(READ, operands, [], answer=answer, forced=forced)
+
+    def note_saved(self, tensor: Tensor) -> None:
+        with internals.no_torch_function():
+            root = self.value_of(tensor).root
+        root.saved = len(self.nodes) if root.saved is None else root.saved
+
+    def digests(self) -> frozenset[int]:
+        """Of the forward. An operator that was run twice on the same operands counts once."""
+        shown = (node for node in self.nodes if not (node.is_hidden or node.in_backward))
+        return frozenset(node.digest for node in shown if node.digest is not None)
 
 
-@functools.cache
-def _is_a_draw(operator: Any) -> bool:
-    """Whether its result is a draw, rather than something that it applies dropout to."""
-    name, arguments = internals.describe(operator)[:2]
-    dropout = name == "aten::native_dropout" or {"dropout_p", "dropout"} & set(arguments)
-    return torch.Tag.nondeterministic_seeded in operator.tags and not dropout
+def _mourner(root: Root, nodes: list[Node]) -> Callable[[object], None]:
+    return lambda _: setattr(root, "died", len(nodes))
 
 
-def _check_indices(name: str, given: dict[str, Any]) -> None:
-    """On a GPU, an index out of range ends the CUDA context, and a wrong guess can cause one."""
-    pairs: list[tuple[Tensor, int]] = []
-    if _ALONG_DIM.fullmatch(name) and given["self"].dim():
-        pairs = [(given["index"], given["self"].shape[given["dim"]])]
-    elif name == "embedding":
-        pairs = [(given["indices"], len(given["weight"]))]
-    elif name in ("take", "put"):
-        pairs = [(given["index"], given["self"].numel())]
-    elif name in ("index", "index_put", "_index_put_impl"):
-        dim = 0
-        for index in given["indices"]:
-            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-            if index is not None and not is_mask and dim < given["self"].dim():
-                pairs.append((index, given["self"].shape[dim]))
-            dim += index.dim() if is_mask else 1
-    for index, size in pairs:
-        if (
-            host.is_dense(index)
-            and index.numel()
-            and not -size <= index.min() <= index.max() < size
-        ):
-            raise IndexError(f"an index of {name} lies outside the {size} entries")
+def _is_plain(tensor: Tensor) -> bool:
+    return host.is_array(tensor) and (
+        type(tensor) is Tensor or not is_for_a_subclass((type(tensor),))
+    )
+
+
+def _place(tensor: Tensor) -> Hashable:
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def _frozen(argument: Any) -> Any:
+    if isinstance(argument, Value):
+        return argument.digest
+    if isinstance(argument, list | tuple):
+        return [_frozen(item) for item in argument]
+    return argument.tolist() if isinstance(argument, np.ndarray) else argument

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jupyter_gpu.fitting.batching import Chunk, chunks_of, even_chunks, likely_in_dims, pick, take
+from jupyter_gpu.fitting.batching import Chunk, chunks_of, even_chunks, likely_in_dims, take
 
 
 @settings(derandomize=True, database=None)
@@ -26,7 +26,6 @@ def test_a_sample_may_span_several_entries_of_any_dimension():
     table = torch.arange(16).view(2, 8)
     assert take(table, 1, Chunk(1, 2, 4)).tolist() == [[2, 3], [10, 11]]
     assert take(table, None, Chunk(1, 2, 4)) is table
-    assert pick(["a", "b", "c"], 0, [2, 0]) == ["c", "a"]
 
 
 def test_the_likeliest_batch_dimension_is_the_first_and_a_shared_input_has_none():

@@ -16,7 +16,7 @@ def test_small_layers_are_grouped_and_none_that_works_in_place_comes_first():
     assert len(groups) == 3 and not any(map(selection.works_in_place, groups))
 
 
-def test_fewer_blocks_are_recomputed_where_there_is_room(capped, monkeypatch):
+def test_fewer_blocks_are_recomputed_where_there_is_room_and_the_host_has_none(capped, monkeypatch):
     def build():
         return harness.Net(harness.BatchNorm, depth=64)
 
@@ -26,7 +26,11 @@ def test_fewer_blocks_are_recomputed_where_there_is_room(capped, monkeypatch):
     need = harness.peak_of(capped, plain.run)
     for share in (0.8, 0.24):
         job = Job(build)
-        with harness.room(capped, share * need), jupyter_gpu.fitbatch(exact=True) as fit:
+        with (
+            harness.room(capped, share * need),
+            harness.full_host(),
+            jupyter_gpu.fitbatch(exact=True) as fit,
+        ):
             job.run(2)
             runs.clear()
             job.step()

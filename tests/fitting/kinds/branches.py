@@ -1,4 +1,4 @@
-"""Forwards that take another way for rare rows, which the probe does not pick."""
+"""Forwards that take another way for rare rows, which not every micro-batch has."""
 
 import torch
 from torch import nn

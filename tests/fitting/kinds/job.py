@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import jupyter_gpu
-from tests.fitting.harness import LOSS_SCALE
+from tests.fitting.harness import LOSS_SCALE, flat
 
 B, T, D, C, WIDE = 24, 5, 6, 7, 96  # rows, time steps, features, classes, hidden units
 SCENARIOS = {"micro": None, "tight": 0.35, "edge": 0.92, "late": 0.55}
@@ -141,7 +141,8 @@ class Job:
             if isinstance(value, torch.Tensor):
                 value = value.detach()
                 value = value.to_dense() if value.is_sparse else value
-                value = (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
+                value = value.float() if value.dtype == torch.bfloat16 else value
+                value = flat([value]).reshape(value.shape)
             self.seen.append((f"step {self._step}: {name}", np.array(value, dtype=np.float64)))
 
     def see_gradients(self, *models):

@@ -278,7 +278,7 @@ def learnt_temperature_and_prompt(job):
         job.learn(ce(model(x + extra[1]) / extra[0], y))
 
 
-@kind(may_refuse=True)
+@kind
 def setting_changed_before_the_backward(job):
     settings = {"scale": 1.0}
     model = Net(lambda self, x: self.body(x) * settings["scale"])

@@ -1,4 +1,4 @@
-"""Forwards that test the size of their batch. The probe's few rows take the other arm."""
+"""Forwards that test the size of their batch. A micro-batch would take the other arm."""
 
 import math
 

@@ -36,7 +36,7 @@ STOCK_LOSSES = {
 
 
 def quietest_step(job):
-    """The forwards of a step after the first few, at which the probe does not run."""
+    """The forwards of a step after the first few, which have the rehearsals."""
     job.run(4)
     return min((forwards_of(job) for _ in range(2)), key=len)
 
@@ -94,12 +94,13 @@ def test_the_last_cut_is_given_up_when_its_room_is_needed(capped, strikes):
         assert len(quietest_step(job)) == 7
 
         def crowd():
-            capped.fail_after(0)
-            if strikes == "loss":
-                job.x.new_ones(9).add(1)
+            if strikes == "backward":
+                return capped.fail_after(0)
+            with harness.room(capped, 1000):
+                return job.x.new_ones(20_000).sum()
 
         job.step(before_backward=crowd)
-        assert [oom.where for oom in fit.report.ooms] == [strikes]
+        assert {oom.where for oom in fit.report.ooms} == {strikes}
         forwards = quietest_step(job)
     assert sum(forwards) == 64
     assert job.distance(Job(Counted, harness.contrastive).run(13)) < ROUNDING

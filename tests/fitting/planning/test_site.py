@@ -3,7 +3,8 @@
 from types import SimpleNamespace
 
 from jupyter_gpu.fitting.batching import Cost
-from jupyter_gpu.fitting.planning import Role, Shortage, Site, Strategy, Use
+from jupyter_gpu.fitting.planning import Shortage, Site, Strategy, Use
+from jupyter_gpu.fitting.planning.plans import Role
 
 BATCH = 64  # each sample is one unit of work
 COST = Cost(1000, 100, peak=100, saved=80, largest=10, outputs=0, main_output=0, width=1, shares={})
@@ -27,8 +28,8 @@ def test_a_wrong_estimate_ends_at_the_smallest_size_and_then_goes_through_the_st
     while site.tighten(tried[-1], Shortage(10**9, 1, True), in_backward=False):
         tried.append(plan())
     sizes = [each.size for each in tried]
-    assert sizes[:-2] == sorted(set(sizes), reverse=True) and sizes[-1] == 2 and len(tried) < 10
-    assert [each.strategy for each in tried[-3:]] == list(Strategy)
+    assert sizes[:-1] == sorted(set(sizes), reverse=True) and sizes[-1] == 8 and len(tried) < 10
+    assert [each.strategy for each in tried[-2:]] == [Strategy.NONE, Strategy.CHECKPOINT]
     assert [each.last for each in tried[-2:]] == [False, True]
 
 

@@ -32,19 +32,19 @@ def test_the_size_is_found_in_few_ooms_and_is_nearly_the_largest(capped, share):
     with harness.room(capped, size), jupyter_gpu.fitbatch() as fit:
         job.run(6)
     fewest = fewest_that_fit(capped, size)
-    assert len(fit.report.ooms) <= 3
+    assert len(fit.report.ooms) <= 3 + (harness.DEVICE == "cpu")  # whose kernels take workspaces
     assert fit.report.sizes[-1].micro_batches <= max(fewest + 1, 1.25 * fewest)
 
 
 def test_one_long_batch_does_not_slow_the_short_ones(capped):
     need, job, plain = harness.peak_of(capped, Job().run), Job(Counted), Job(Counted)
-    lengths = (8, 64, 8, 32, 8)
+    lengths = (8, 64, 8, 64, 32, 8)
     with harness.room(capped, 0.3 * need), jupyter_gpu.fitbatch() as fit:
         forwards = [forwards_of(job, length=length) for length in lengths]
     for length in lengths:
         plain.step(length)
     assert job.distance(plain) < ROUNDING
-    assert forwards[0] == forwards[4] == [32] and forwards[2][-1] == 32
+    assert forwards[0] == forwards[5] == [32] and forwards[2][-1] == 32
     long, medium = fit.report.sizes[-2:]
     assert long.micro_batch < medium.micro_batch
     assert {oom.step for oom in fit.report.ooms} == {2}
@@ -53,11 +53,11 @@ def test_one_long_batch_does_not_slow_the_short_ones(capped):
 def test_evaluation_has_a_size_of_its_own(capped):
     need, job = harness.peak_of(capped, Job().run), Job()
     with harness.room(capped, 0.15 * need), jupyter_gpu.fitbatch() as fit:
-        job.step()
+        job.run(2)
         with torch.no_grad():
-            got = harness.flat([job.model.eval()(job.x)])
+            got = [harness.flat([job.model.eval()(job.x)]) for _ in range(2)][-1]
     assert apart(got, harness.flat([job.model(job.x)])) < ROUNDING
-    sizes = {size.training: size.micro_batch for size in fit.report.sizes}
+    sizes = {size.training: size.micro_batch for size in fit.report.sizes if size.micro_batch}
     assert sizes[False] > sizes[True]
 
 
@@ -88,5 +88,5 @@ def test_a_second_run_of_the_cell_starts_from_what_the_first_learnt():
     _, _, first, again, second = notebook(setup, cell, "%fitbatch", cell, "%fitbatch")
     assert "OOM at step 1" in first.stdout
     assert again.value < ROUNDING
-    assert " 0 out-of-memory errors" in second.stdout and "batch 32 as" in second.stdout
+    assert "paged" not in second.stdout and "(3 calls)" in second.stdout
     assert harness.notices(again.stderr), "the user is told in each run"

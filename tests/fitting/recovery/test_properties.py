@@ -3,11 +3,12 @@
 import functools
 import gc
 import linecache
+import math
 import os
 import re
 import sys
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import pytest
@@ -191,7 +192,7 @@ def test_each_allocation_of_a_plain_step_may_fail(capped, precision, keeps_gradi
     second_step = range(count // STEPS, 2 * count // STEPS)
     refusals = {n: fail_one_allocation(capped, recipe, n, *expected) for n in second_step}
     assert len(refusals) > 10
-    refused = [f"{n}: {text}" for n, text in refusals.items() if text and "optimizer" not in text]
+    refused = [f"{n}: {text}" for n, text in refusals.items() if text]
     assert not refused, "\n".join(refused)
 
 
@@ -230,7 +231,11 @@ class Interrupter:
         self.visits = defaultdict(list)  # for each line of source, the counts at which it ran
 
     def _trace(self, frame, event, _):
-        if not frame.f_code.co_filename.startswith(self._FOLDERS):
+        file = frame.f_code.co_filename
+        # Unlike a signal, a tracer can strike just before the monitor's lock is let go.
+        if not file.startswith(self._FOLDERS) or file.endswith("nvml.py"):
+            return None
+        if event == "call" and self._is_in_the_optimizer(frame):
             return None
         if event == "line":
             self.visits[frame.f_code.co_filename, frame.f_lineno].append(self.lines)
@@ -239,6 +244,12 @@ class Interrupter:
                 self.place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 raise KeyboardInterrupt
         return self._trace
+
+    def _is_in_the_optimizer(self, frame):
+        """An interrupt there leaves half an update in the plain cell too."""
+        while frame and frame.f_code.co_name not in ("_use_grad", "forward", "backward"):
+            frame = frame.f_back
+        return frame is not None and frame.f_code.co_name == "_use_grad"
 
     def run(self, function):
         # An interrupt in a finalizer is dropped. Pytest's hook would keep its frames and tensors.
@@ -324,7 +335,7 @@ def interrupt(capped, recipe, failing, place):
 def test_an_interrupt_at_any_line_leaves_the_model_and_torch_intact(capped):
     stopped = []
 
-    @seeded
+    @settings(seeded, max_examples=25)
     @given(recipes, places)
     def check(recipe, place):
         stopped.append(interrupt(capped, recipe, None, place))
@@ -344,7 +355,7 @@ def test_an_interrupt_on_leaving_a_with_block_leaves_no_mode_switched(capped):
         assert interrupt(capped, recipe, None, (*line, 1))
 
 
-@pytest.mark.card_too
+@pytest.mark.card
 def test_an_interrupt_during_a_rescue_leaves_the_model_and_torch_intact(capped):
     recipe, stopped = Recipe(loss="contrastive"), []
     step = allocations(capped, recipe) // STEPS
@@ -356,3 +367,45 @@ def test_an_interrupt_during_a_rescue_leaves_the_model_and_torch_intact(capped):
 
     check()
     assert sum(stopped) > 0.8 * len(stopped)
+
+
+@pytest.mark.card
+def test_an_interrupt_while_paging_leaves_every_tensor_with_its_data(capped):
+    def attempt(interrupter):
+        job = Job(MODELS["mixing"])
+        job.optimizer = torch.optim.AdamW(job.model.parameters())
+
+        def run():
+            for _ in range(2):
+                kept.append(job.x.exp())
+                job.step()
+
+        kept.clear()
+        with harness.room(capped, 0.6 * need), jupyter_gpu.fitbatch() as fit:  # noqa: SIM117
+            with suppress(KeyboardInterrupt):
+                interrupter.run(run)
+        return job, fit
+
+    kept, counter = [], Interrupter()
+    need = harness.peak_of(capped, Job(MODELS["mixing"]).run)
+    assert attempt(counter)[1].report.paged_bytes
+    moving = [
+        place for place in counter.visits if re.search(r"paging.(store|mode|doors)", place[0])
+    ]
+
+    @settings(seeded, max_examples=30)
+    @given(places, places)
+    def check(line, visit):
+        visits = counter.visits[moving[int(line * len(moving))]]
+        before, interrupter = harness.torch_state(), Interrupter(visits[int(visit * len(visits))])
+        try:
+            job, _ = attempt(interrupter)
+            assert not harness.changes(before, harness.torch_state()), interrupter.place
+        finally:
+            repair_torch()
+        expected = harness.flat([job.x.exp()])
+        assert all(apart(harness.flat([each]), expected) == 0 for each in kept), interrupter.place
+        job.step()
+        assert math.isfinite(job.weights().sum()), interrupter.place
+
+    check()

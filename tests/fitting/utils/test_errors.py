@@ -4,14 +4,16 @@ The messages in oom-messages.jsonl carry their `origin`. Their `action` is model
 """
 
 import json
+from collections import UserList
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import jupyter_gpu
 from jupyter_gpu import oom
-from jupyter_gpu.fitting.utils import errors
+from jupyter_gpu.fitting.utils import errors, internals
 from tests.fitting import harness
 from tests.fitting.harness import CANNOT, ROUNDING, Job, Net
 
@@ -65,37 +67,47 @@ def test_under_a_limit_only_what_it_leaves_is_free():
         assert [n >> 20 for n in (figures.free, figures.limit, figures.total)] == [6, 100, 1024]
 
 
-@pytest.mark.parametrize("library", ["CUBLAS", "CUDNN"])
-def test_a_library_that_had_no_room_for_its_handle_leads_to_a_split(library):
-    text = f"CUDA error: {library}_STATUS_NOT_INITIALIZED when calling `create(handle)`"
-    job = Job(lambda: Failing(lambda: RuntimeError(text), most=16))
-    with jupyter_gpu.fitbatch() as fit:
+class Raising(TorchDispatchMode):
+    """An operator on more than half of a job's batch raises, as its kernel would."""
+
+    def __init__(self, make_error):
+        super().__init__()
+        self._make_error = make_error
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.gelu.default and len(args[0]) > 16:
+            raise self._make_error()
+        return func(*args, **(kwargs or {}))
+
+
+def assert_survived(monkeypatch, make_error):
+    insert, job = internals.insert_dispatch_mode, Job()
+    monkeypatch.setattr(internals, "insert_dispatch_mode", lambda mode, **_: insert(mode, False))
+    with Raising(make_error), jupyter_gpu.fitbatch() as fit:
         job.run()
-    assert fit.report.sizes and job.distance(Job().run()) < ROUNDING
+    assert fit.report.sizes[-1].method == "split" and job.distance(Job().run()) < ROUNDING
+
+
+@pytest.mark.parametrize("library", ["CUBLAS", "CUDNN"])
+def test_a_library_that_had_no_room_for_its_handle_leads_to_a_split(monkeypatch, library):
+    text = f"CUDA error: {library}_STATUS_NOT_INITIALIZED when calling `create(handle)`"
+    assert_survived(monkeypatch, lambda: RuntimeError(text))
 
 
 class Failing(Net):
-    """Raises, as an allocator would, for more bytes than `most` rows have."""
-
-    def __init__(self, make_error, most=0):
+    def __init__(self, make_error):
         super().__init__()
-        raised = []  # in a closure, since the engine puts a model's attributes back
-        self.make_error, self.most, self.raised = make_error, most, lambda: raised
+        raised = UserList()  # the engine would put a list's contents back
+        self.make_error, self.raised = make_error, lambda: raised
 
     def forward(self, x):
-        if x.nbytes > self.most * x[0].nbytes:
-            self.raised().append(self.make_error())
-            raise self.raised()[-1]
-        return super().forward(x)
+        self.raised().append(self.make_error())
+        raise self.raised()[-1]
 
 
 @pytest.mark.parametrize("action", ["retry", "probe", "ambiguous"])
-def test_a_memory_error_of_any_wording_leads_to_a_split(action):
-    job = Job(lambda: Failing(lambda: error_of(first(action)), most=16))
-    with jupyter_gpu.fitbatch() as fit:
-        job.run()
-    assert job.distance(Job().run()) < ROUNDING
-    assert fit.report.sizes
+def test_a_memory_error_of_any_wording_leads_to_a_split(monkeypatch, action):
+    assert_survived(monkeypatch, lambda: error_of(first(action)))
 
 
 @pytest.mark.parametrize(

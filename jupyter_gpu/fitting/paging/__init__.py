@@ -1,0 +1,32 @@
+"""Gets any code past an OOM without running any of its Python twice.
+
+A dispatch mode sees every operator, in the forward, the loss, the backward and the optimizer:
+
+    bring back those of the operands that are in host memory
+    if the room is known: send the coldest storages to the host, until the results will fit
+    run the operator
+    on an OOM:  learn the room, send more away, and run that operator again
+    if nothing is left to send away:  run it in tiles, or else on the host
+
+A storage that is away keeps its identity and has no bytes, so views, autograd and the user's
+variables notice nothing. BatchNorm, dropout masks, hooks and side effects are the plain cell's.
+
+Optimizer state goes first, since it is needed last. Then come the tensors that were made under the
+mode, least recently used first: the backward needs the oldest activations last, so each crosses
+once. Older tensors go only if all that is too little, and weights never.
+
+Copies are queued on the stream that computes, into pinned buffers that are reused. The stream's
+order is then all the synchronization that they need, and the host never waits for one. The price
+is that they do not overlap with kernels.
+
+Invariants:
+- Whatever reads memory past the dispatcher goes through `Doors`, which brings the storage back and
+  pins it.
+- An operator is run again only from the generator state and the running statistics that it had.
+- At every line, a storage has its data or a page that knows where that is. So `stop` can undo
+  paging after any error or interrupt. What no longer fits then becomes an ordinary host tensor.
+"""
+
+from jupyter_gpu.fitting.paging.pager import Pager, one_weight_at_a_time
+
+__all__ = ["Pager", "one_weight_at_a_time"]

@@ -1,0 +1,179 @@
+"""The ways to a storage's memory that pass no dispatch mode."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+from torch import Tensor
+
+from jupyter_gpu.fitting.paging.mode import PagingMode
+from jupyter_gpu.fitting.paging.store import Page, Tier
+from jupyter_gpu.fitting.utils import host, internals, pytree
+from jupyter_gpu.fitting.utils.errors import operator_in
+from jupyter_gpu.patching import Patch
+
+_COPYING = ("tolist", "__repr__", "__deepcopy__")  # done with the memory when they return
+_POINTING = ("data_ptr", "const_data_ptr", "untyped_storage")
+_SHARING = ("numpy", "__dlpack__", "share_memory_")  # for good
+_CONSTRUCTORS = (
+    *((torch, name) for name in ("tensor", "as_tensor", "asarray")),
+    *((Tensor, name) for name in ("new_tensor", "__deepcopy__")),
+)
+
+
+class Doors:
+    """Each brings the storage back, and pins it for as long as its address may be in use.
+
+    A custom autograd Function may hand anything that it is given or makes to a kernel of its own,
+    so all that stays until it returns. An address taken within an operator holds for that, and
+    any other until `unpin`.
+    """
+
+    def __init__(self, mode: PagingMode) -> None:
+        self._mode = mode
+        self._pointed_at: list[Page] = []
+        self._patches: list[Patch] = []
+
+    def open(self) -> None:
+        wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
+            *((Tensor, name, self._copying) for name in _COPYING),
+            *((Tensor, name, self._pointing) for name in _POINTING if hasattr(Tensor, name)),
+            *((Tensor, name, self._sharing) for name in _SHARING),
+            (torch, "to_dlpack", self._sharing),
+            (torch.utils.dlpack, "to_dlpack", self._sharing),
+            (Tensor, "__reduce_ex__", self._pickling),
+            (threading.Thread, "start", self._starting),
+            *((owner, name, self._backward) for owner, name in internals.function_backwards()),
+        ]
+        for owner, name, wrap in wrappers:
+            real = getattr(owner, name)
+            self._patch(owner, name, functools.wraps(real)(wrap(real)))
+        interface = vars(Tensor)["__cuda_array_interface__"].fget
+        self._patch(Tensor, "__cuda_array_interface__", property(self._sharing(interface)))
+
+    def open_constructors(self) -> None:
+        """These allocate past the mode. Compilers know them by identity, so it takes an OOM."""
+        for owner, name in _CONSTRUCTORS:
+            real = getattr(owner, name)
+            self._patch(owner, name, functools.wraps(real)(self._allocating(real)))
+
+    def _allocating(self, real: Any) -> Any:
+        def construct(*args: Any, **kwargs: Any) -> Any:
+            while True:
+                try:
+                    return real(*args, **kwargs)
+                except torch.OutOfMemoryError as error:
+                    if operator_in(error) or not (self._mode.is_on and self._mode.make_room(error)):
+                        raise
+
+        return construct
+
+    def _patch(self, owner: Any, name: str, new: Any) -> None:
+        self._patches.append(Patch(owner, name, new))
+        self._patches[-1].apply()
+
+    def close(self) -> None:
+        while self._patches:
+            self._patches[-1].take_back()
+            self._patches.pop()
+
+    def unpin(self) -> None:
+        self._release(self._pointed_at)
+
+    def _release(self, pages: list[Page]) -> None:
+        with self._mode.lock:
+            while pages:
+                pages.pop().pins -= 1
+
+    def _hold(self, tensors: Iterable[Tensor], pins: list[Page]) -> None:
+        mode = self._mode
+        with internals.no_modes(), mode.lock:
+            pages = [page for tensor in tensors if mode.is_on and (page := mode.page_of(tensor))]
+            for page in pages:
+                pins.append(page)
+                page.pins += 1
+            for page in pages:
+                mode.insist_on(page)
+
+    @contextmanager
+    def scope(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        """Within it, these tensors and those that this thread makes stay on the device."""
+        local, pins = self._mode.local, list[Page]()
+        outer = getattr(local, "scope", None)
+        try:
+            self._hold(tensors, pins)
+            local.scope = pins
+            yield
+        finally:
+            local.scope = outer
+            self._release(pins)
+
+    def _copying(self, real: Any) -> Any:
+        def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            with self.scope([tensor]):
+                return real(tensor, *args, **kwargs)
+
+        return method
+
+    def _pointing(self, real: Any) -> Any:
+        def method(tensor: Tensor) -> Any:
+            pins = (getattr(self._mode.local, name, None) for name in ("operator", "scope"))
+            self._hold([tensor], next((p for p in pins if p is not None), self._pointed_at))
+            return real(tensor)
+
+        return method
+
+    def _sharing(self, real: Any) -> Any:
+        def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._hold([tensor], [])
+            return real(tensor, *args, **kwargs)
+
+        return method
+
+    def _pickling(self, real: Any) -> Any:
+        def method(tensor: Tensor, protocol: int) -> Any:
+            """All of an optimizer's state is pickled at once, and may never fit at once."""
+            with internals.no_modes(), self._mode.lock:
+                page = self._mode.page_of(tensor) if self._mode.is_on else None
+                if page and page.tier <= Tier.DUE_STATE and self._mode.store.away:
+                    self._mode.store.wait()
+                    values = self._mode.store.on_host(tensor)
+                    tensor = host.copy(tensor if values is None else values)
+            return real(tensor, protocol)
+
+        return method
+
+    def _backward(self, real: Any) -> Any:
+        def method(node: Any, *args: Any) -> Any:
+            if internals.is_checkpoint(type(node)):
+                return real(node, *args)
+            kept = pytree.tensors_in((args, vars(node)))
+            with self.scope(itertools.chain(kept, internals.peek_saved(node))):
+                return real(node, *args)
+
+        return method
+
+    def _starting(self, real: Any) -> Any:
+        def start(thread: threading.Thread) -> None:
+            """Modes belong to a thread, and this one may be handed any tensor."""
+            run, mode = thread.run, self._mode
+
+            def under_the_mode() -> None:
+                internals.insert_dispatch_mode(mode)
+                try:
+                    run()
+                finally:
+                    internals.remove_dispatch_mode(mode)
+                    del vars(thread)["run"]
+
+            vars(thread)["run"] = under_the_mode
+            real(thread)
+
+        return start

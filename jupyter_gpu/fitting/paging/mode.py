@@ -1,0 +1,385 @@
+"""The dispatch mode that runs each operator with its operands on the device."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting.operators import (
+    Operator,
+    bytes_of_results,
+    device_of,
+    flat_tensors,
+    is_for_a_subclass,
+    operator_of,
+    results_in,
+    view_without_data,
+)
+from jupyter_gpu.fitting.paging.room import Meter, Room, key_of
+from jupyter_gpu.fitting.paging.store import Page, Store, Tier
+from jupyter_gpu.fitting.paging.tiles import Oversized
+from jupyter_gpu.fitting.utils import cards, errors, host, internals, rng
+from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom, mark_unrecoverable
+from jupyter_gpu.fitting.utils.rng import RngState
+
+_ADD = torch.ops.aten.add.Tensor
+_CPU = torch.device("cpu")
+_LARGE = 1 << 20  # bytes, beside which asking the allocator takes little time
+
+
+class PagingMode(internals.DispatchMode):
+    """Threads share it. Its books are kept under a lock, which no kernel runs under."""
+
+    def __init__(self, on_oom: Callable[[BaseException], bool]) -> None:
+        super().__init__()
+        self.store, self.lock, self.is_on = Store(), threading.RLock(), True
+        self.room, self.meters = Room(self.store), [Meter()]
+        self.adopts_older = self.evicts = True
+        self.peak = 0  # of the bytes that were made under it, since that was last reset
+        self.local = (
+            threading.local()
+        )  # the pages that a thread's `operator` and `scope` have pinned
+        self._on_oom = on_oom
+        self._streams: dict[torch.device, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and is_for_a_subclass(types):
+            return NotImplemented
+        kwargs, operator = kwargs or {}, operator_of(func)
+        with internals.no_torch_function():
+            if not self.is_on:
+                return func(*args, **kwargs)
+            if operator.is_composite:
+                return internals.decompose(self, func, args, kwargs)
+            if operator.is_over_lists:
+                return self._over_lists(func, operator, args, kwargs)
+            return self._run(func, operator, args, kwargs)
+
+    def page_of(self, tensor: Tensor, tier: Tier = Tier.OLDER, made: bool = False) -> Page | None:
+        """Its storage's page, which is added to that tier if there is none yet."""
+        if (tensor.is_cpu and self._is_the_host(_CPU)) or not host.is_array(tensor):
+            return None
+        if type(tensor) is not Tensor and is_for_a_subclass((type(tensor),)):
+            return None
+        storage = internals.storage_of(tensor)
+        page = self.store.find(storage)
+        if page is None:
+            page = self.store.add(storage, tier if made or self.adopts_older else Tier.FIXED, made)
+        if page.tier is not Tier.FIXED and isinstance(tensor, torch.nn.Parameter):
+            self.store.place(page, Tier.FIXED)
+        return page
+
+    def _is_the_host(self, device: torch.device) -> bool:
+        """Until CUDA starts, the CPU's tensors are the ones to page."""
+        return device == _CPU and torch.cuda.is_initialized() and _CPU not in self.room.limits
+
+    def _run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        operands = flat_tensors((*args, *kwargs.values()) if kwargs else args)
+        store, pages = self.store, list[Page]()
+        try:
+            self.local.operator = pages
+            with self.lock:
+                store.sweep()
+                for tensor in operands:
+                    if page := self.page_of(tensor):
+                        pages.append(page)
+                        page.pins += 1
+            if operator.is_view and not (
+                store.away and any(page.copy is not None for page in pages)
+            ):
+                result = func(*args, **kwargs)
+                if all(map(host.is_array, operands)):
+                    return result
+                self._note(operator, operands, pages, result, None)
+                return result
+            if operator.is_view and _is_only_a_shape(func, operands):
+                return view_without_data(func, operator.bind(args, kwargs))
+            return self._persist(func, operator, args, kwargs, operands, pages)
+        finally:
+            self.local.operator = None
+            with self.lock:
+                for page in pages:
+                    page.pins -= 1
+
+    def _persist(
+        self,
+        func: Any,
+        operator: Operator,
+        args: Any,
+        kwargs: dict[str, Any],
+        operands: list[Tensor],
+        pages: list[Page],
+    ) -> Any:
+        """Runs the operator until it has found room."""
+        room, key, need, failures, free, lacked = self.room, None, 0, 0, 0, 0
+        device = pages[0].device if pages and "device" not in kwargs else None
+        device = device or device_of(operator.bind(args, kwargs))
+        takes_room = not operator.writes
+        if pages and self._is_the_host(device):  # as in `cpu()`, where only the operands need room
+            device, takes_room = pages[0].device, False
+        start = Start(operator, args, kwargs, device) if Start.matters(operator) else None
+        first: Any = None  # the first OOM
+        if device in room.limits:
+            key = key_of(func, args, operands)
+            need = room.need(key, lambda: _bytes(func, operator, args, kwargs)) if takes_room else 0
+        if not (self.evicts or any(page.copy is not None for page in pages)):
+            if device in room.limits and need > room.free(device):
+                raise errors.foreseen(need)
+            result = func(*args, **kwargs)
+            self._note(operator, operands, pages, result, None)
+            return result
+        while True:
+            try:
+                if (room.limits or self.store.away) and not self.bring(pages, device, need, key):
+                    with suppress(NotImplementedError):
+                        result = self._run_oversized(func, operator.bind(args, kwargs), pages, key)
+                        forget(first)
+                        return result
+                    self.bring(pages, device, insist=True)  # only the allocator can tell for sure
+                if start:
+                    start.keep()
+                result = func(*args, **kwargs)
+            except RuntimeError as error:
+                if not is_oom(error) or self._is_the_host(device):
+                    raise
+                has_freed = self._on_oom(error)
+                first, failures, figures = first or error, failures + 1, Figures.of(error)
+                if operator.is_over_lists and operator.writes and len(args[0]) > 1:
+                    raise mark_unrecoverable(error, f"{operator.name} may be half done.") from None
+                if start:
+                    start.restore()
+                asked = figures.requested or need or 1
+                # It may also have been somebody else's memory, for a moment.
+                if has_freed or (failures == 1 and (figures.free or 0) >= asked):
+                    continue
+                key = key_of(func, args, operands)
+                with self.lock:
+                    free = room.ran_out(device, figures)
+                    lacked = free + asked
+                    room.failed(key, lacked if free >= asked else asked, has_gaps=free >= asked)
+                    need = max(2 * need * (failures > 1), need, lacked)
+                    if not self.store.evict(device, need - room.free(device)):
+                        break
+            else:
+                made = self._note(operator, operands, pages, result, key)
+                if lacked and free >= made:  # so it takes a workspace, or found only gaps
+                    room.failed(key, lacked, has_gaps=True)
+                    room.margins[device] = max(room.margins[device], lacked - made)
+                if device in room.limits:
+                    # Under any mode, autograd adds up gradients out of place.
+                    own = made if func is _ADD and internals.in_backward() else 0
+                    self._lacked(max(room.shortfall(device) - own, lacked > 0 and not own))
+                forget(first)
+                return result
+        given = operator.bind(args, kwargs)
+        with suppress(NotImplementedError):
+            result = self._run_oversized(func, given, pages, key)
+            forget(first)
+            return result
+        raise errors.too_large(first, func, given, self.store.host_is_full)
+
+    def make_room(self, error: BaseException) -> bool:
+        """After an OOM that no operator raised, as in `torch.tensor`. Whether anything left."""
+        self._on_oom(error)
+        figures, card = Figures.of(error), cards.current()
+        with internals.no_modes(), self.lock:
+            self.store.sweep()
+            asked = figures.requested or 1
+            self.room.ran_out(card, figures)
+            self.room.margins[card] = max(2 * self.room.margins[card], asked)
+            self._lacked(max(self.room.shortfall(card), 0) + asked)
+            return bool(self.store.evict(card, self.room.margins[card]))
+
+    def _lacked(self, size: int) -> None:
+        self.meters[-1].shortfall = max(self.meters[-1].shortfall, size)
+
+    def bring(
+        self,
+        pages: list[Page],
+        device: torch.device,
+        need: int = 0,
+        key: Hashable = None,
+        insist: bool = False,
+    ) -> bool:
+        """Fetches these pinned pages, with room for `need` more. False if that should not fit."""
+        store, room = self.store, self.room
+        with self.lock:
+            if device.type == "cuda":
+                self._follow_stream(device)
+            away = [page for page in dict.fromkeys(pages) if page.copy is not None]
+            if device in room.limits:
+                need += sum(page.size for page in away if page.device == device)
+                if need >= _LARGE or room.drifts:
+                    room.recount(device)
+                store.evict(device, need + room.margin(device, key) - room.free(device), Tier.MADE)
+                if need > room.free(device):
+                    store.evict(device, need - room.free(device))
+                if need > max(room.free(device), 0) and not insist:
+                    return False
+            for page in away:
+                store.fetch(page) if page.device == device else self.insist_on(page)
+        return True
+
+    def insist_on(self, page: Page) -> None:
+        """Fetches a pinned page outside any operator, or raises the OOM."""
+        while page.copy is not None:
+            try:
+                self.bring([page], page.device, insist=True)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+                self._on_oom(error)
+                self.room.ran_out(page.device, Figures.of(error))
+                if not self.store.evict(page.device, page.size):
+                    raise
+
+    def forbid_older(self) -> None:
+        self.adopts_older = False
+        for page in list(self.store.pages.values()):
+            if page.tier is Tier.OLDER:
+                self.store.place(page, Tier.FIXED)
+
+    def _follow_stream(self, device: torch.device) -> None:
+        stream = internals.current_stream(device)
+        is_other = self._streams.setdefault(device, stream) != stream
+        if is_other and not (self.store.many_streams or cards.is_capturing()):
+            self.store.many_streams = True
+            self.store.wait()
+
+    def _note(
+        self,
+        operator: Operator,
+        operands: list[Tensor],
+        pages: list[Page],
+        result: Any,
+        key: Hashable | None,
+    ) -> int:
+        """Keeps the books after an operator. Returns the bytes that it added."""
+        store, results, made = self.store, results_in(result), 0
+        # A collective goes on after it has returned, and a sparse tensor hides its storages.
+        unseen = "c10d" in operator.name or not all(
+            x.is_meta or host.is_array(x) for x in operands + results
+        )
+        unseen = unseen or (bool(pages) and cards.is_capturing())
+        moves_weight = operator.name == "_to_copy" and isinstance(operands[0], torch.nn.Parameter)
+        with self.lock:
+            for page in pages:
+                if (
+                    operator.writes
+                    and page.copy is None
+                    and (storage := page.storage()) is not None
+                ):
+                    store.measure(page, storage.nbytes())
+                tier = Tier.IDLE_STATE if page.tier is Tier.DUE_STATE else page.tier
+                store.place(page, Tier.FIXED if unseen else tier)
+            for tensor in results:
+                fixed = unseen or (moves_weight and tensor.device != operands[0].device)
+                new = self.page_of(tensor, Tier.FIXED if fixed else Tier.MADE, made=True)
+                if new and new not in pages:
+                    made += new.size
+                    self.peak = max(self.peak, store.held[new.device] - store.older[new.device])
+                    if (scope := getattr(self.local, "scope", None)) is not None:
+                        new.pins += 1
+                        scope.append(new)
+            self.room.made(key, made)
+        return made
+
+    def _run_oversized(
+        self, func: Any, given: dict[str, Any], pages: list[Page], key: Hashable
+    ) -> Any:
+        """Raises NotImplementedError if there is no way."""
+        store, room, card = self.store, self.room, device_of(given)
+        card = pages[0].device if pages and card == _CPU else card
+        with self.lock:
+            if not store.host_is_full:
+                for page in pages:
+                    page.pins -= 1
+                try:
+                    store.evict(card, math.inf)
+                finally:
+                    for page in pages:
+                        page.pins += 1
+            free = room.free(card) if card in room.limits else 0
+            try:
+                oversized = Oversized(store, func, given, room.need(key, lambda: 0))
+                result = oversized.run(free, self._on_oom)
+                room.made(key, oversized.need)
+            except RuntimeError as error:
+                if is_oom(error):
+                    raise NotImplementedError from None
+                raise
+            for tensor in results_in(result):
+                self.page_of(tensor, Tier.MADE, made=True)
+            self._lacked(max(room.shortfall(card), 1) if card in room.limits else 1)
+        return result
+
+    def _over_lists(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Once memory is short, a `_foreach_` or `_fused_` operator gets a part at a time.
+
+        One that writes is then given single tensors, since half of a list cannot be done again.
+        On the CPU that always holds: there each tensor's turn allocates, and is a call in any case.
+        """
+        tensors = args[0]
+        whole = not self.room.limits and not (operator.writes and tensors and tensors[0].is_cpu)
+        if whole or len(tensors) < 2:
+            return self._run(func, operator, args, kwargs)
+
+        def part(name: str, value: Any, index: int) -> Any:
+            listed = isinstance(value, list | tuple) or (name == "scalars" and value is not None)
+            return value[index : index + 1] if listed and len(value) == len(tensors) else value
+
+        parts = [
+            self._run(
+                func,
+                operator,
+                tuple(part(n, x, index) for n, x in zip(operator.arguments, args, strict=False)),
+                {name: part(name, value, index) for name, value in kwargs.items()},
+            )
+            for index in range(len(tensors))
+        ]
+        return None if parts[0] is None else [tensor for each in parts for tensor in each]
+
+
+def _bytes(func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> int | None:
+    return bytes_of_results(func, operator.bind(args, kwargs))
+
+
+def _is_only_a_shape(view: Any, operands: list[Tensor]) -> bool:
+    """Not if it changes its operand's own shape, or a bit for conjugation is involved."""
+    name = view.__name__.partition(".")[0]
+    flagged = any(tensor.is_conj() or tensor.is_neg() for tensor in operands)
+    return not (flagged or name.endswith("_") or name in ("_conj", "_neg_view"))
+
+
+class Start:
+    """What an operator may have changed by the time that it fails, besides its results."""
+
+    def __init__(self, operator: Operator, args: Any, kwargs: Any, device: torch.device) -> None:
+        self._operator, self._given, self._device = operator, operator.bind(args, kwargs), device
+        self._rng_state: RngState | None = None
+        self._statistics: list[tuple[Tensor, Tensor]] | None = None
+
+    @staticmethod
+    def matters(operator: Operator) -> bool:
+        return operator.is_seeded or "running_mean" in operator.arguments
+
+    def keep(self) -> None:
+        given = self._given
+        if self._rng_state is None and self._operator.draws(given):
+            own = given.get("generator")
+            self._rng_state = RngState([own] if own else rng.generators([self._device], False)[-1:])
+        if self._statistics is None and given.get("training"):
+            found = flat_tensors([given.get("running_mean"), given.get("running_var")])
+            self._statistics = [(tensor, tensor.clone()) for tensor in found]
+
+    def restore(self) -> None:
+        if self._rng_state and self._rng_state.moved():
+            self._rng_state.restore()
+        for tensor, values in self._statistics or ():
+            tensor.copy_(values)

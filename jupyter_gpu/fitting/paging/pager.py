@@ -1,0 +1,278 @@
+"""Turns paging on and off, and knows the optimizers, whose state it treats apart."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jupyter_gpu.fitting.operators import without_data
+from jupyter_gpu.fitting.paging.doors import Doors
+from jupyter_gpu.fitting.paging.ending import (
+    bring_back,
+    move_state_to_host,
+    state_fits,
+    state_of,
+    weights_of,
+)
+from jupyter_gpu.fitting.paging.mode import PagingMode
+from jupyter_gpu.fitting.paging.room import Meter
+from jupyter_gpu.fitting.paging.store import Tier
+from jupyter_gpu.fitting.utils import graph, host, internals, pytree
+from jupyter_gpu.patching import Replaced, Undo
+
+_running: list[Pager] = []  # for the optimizers whose state is on the host
+
+
+class Pager:
+    """One for each run of a cell. It may be started and stopped any number of times."""
+
+    def __init__(self) -> None:
+        self.mode: PagingMode | None = None
+        self.has_run_out = False  # in this cell
+        self.graphs: Callable[[], Iterable[Tensor]] = tuple  # tensors that wait for a backward
+        self.stranded = self.state_on_host = 0  # bytes that `stop` could not bring back
+        self.on_oom: Callable[[BaseException], bool] = lambda _: False  # did it free memory
+        self._sent = 0
+        self._doors: Doors | None = None
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._has_adopted = False
+
+    @property
+    def sent(self) -> int:
+        """The bytes that have gone to the host so far."""
+        return self._sent + (self.mode.store.sent if self.mode else 0)
+
+    @property
+    def has_pages_away(self) -> bool:
+        if self.mode:
+            with self.mode.lock:
+                self.mode.store.sweep()
+        return bool(self.mode and self.mode.store.away)
+
+    def make_way(self) -> None:
+        """Takes the mode off in mid-call, while nothing is away. `stop` closes the doors."""
+        if self.mode:
+            internals.remove_dispatch_mode(self.mode)
+            self.mode.is_on = False
+
+    def abandon(self) -> None:
+        """Takes everything off, and fetches nothing."""
+        if self.mode:
+            internals.remove_dispatch_mode(self.mode)
+            self._close(self.mode)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.mode and self.mode.is_on)
+
+    def start(self) -> None:
+        if self.mode and not self.mode.is_on:
+            self.stop()
+        if self.mode is None:
+            mode = self.mode = PagingMode(self._ran_out)
+            self._doors, self._has_adopted = Doors(mode), False
+            self._restore_torch_function = internals.torch_function_restorer()
+            _running.append(self)
+            self._doors.open()
+            internals.insert_dispatch_mode(mode)
+
+    def _ran_out(self, error: BaseException) -> bool:
+        self.has_run_out = True
+        has_freed = self.on_oom(error)
+        if self._doors and not self._has_adopted:
+            self._has_adopted = True
+            self._doors.open_constructors()
+            self._adopt()
+        return has_freed
+
+    def _adopt(self) -> None:
+        """Makes pages of what the step had before the mode came on."""
+        assert self.mode
+        tensors = []
+        for found in gc.get_objects():
+            if type(found) is Tensor or issubclass(type(found), torch.nn.Parameter):
+                tensors.append(found)
+            elif issubclass(type(found), Optimizer) and "state" in vars(found):
+                self._optimizers.add(found)
+            elif issubclass(type(found), torch.cuda.CUDAGraph):  # it may have anything's address
+                self.mode.forbid_older()
+        with self.mode.lock:
+            for optimizer in self._optimizers:
+                self._mark(optimizer, Tier.IDLE_STATE)
+                for weight in weights_of(optimizer):
+                    self.mode.page_of(weight)
+                    if weight.is_leaf and weight.grad is not None:
+                        self.mode.page_of(weight.grad, Tier.MADE)
+            nodes = graph.walk(tensor.grad_fn for tensor in self.graphs())
+            for node in sorted(nodes, key=internals.sequence_number):
+                for tensor in internals.peek_saved(node):
+                    older = host.is_weight(tensor) or tensor.grad_fn is None
+                    self.mode.page_of(tensor, Tier.OLDER if older else Tier.MADE)
+            for tensor in tensors:
+                if not torch.nn.parameter.is_lazy(tensor) and not internals.is_wrapped(tensor):
+                    self.mode.page_of(tensor)
+
+    def _mark(self, optimizer: Optimizer, tier: Tier) -> None:
+        assert self.mode
+        for tensor in state_of(optimizer):
+            if (page := self.mode.page_of(tensor, tier)) and page.tier is not Tier.FIXED:
+                self.mode.store.place(page, tier)
+
+    def note_step(self, optimizer: Optimizer, begins: bool) -> None:
+        """Before and after `optimizer.step()`."""
+        if self.mode and self.has_run_out and "state" in vars(optimizer):
+            self._optimizers.add(optimizer)
+            with internals.no_modes(), self.mode.lock:
+                self._mark(optimizer, Tier.DUE_STATE if begins else Tier.IDLE_STATE)
+
+    def note_call(self) -> None:
+        """Before a model call, when no kernel is using an address that was taken earlier."""
+        if self.mode and self._doors:
+            self._doors.unpin()
+            with self.mode.lock:
+                self.mode.store.sweep()
+                self.mode.room.look_again()
+
+    def room(self, devices: Iterable[torch.device], without_state: bool) -> int | None:
+        """What would be free if nothing were away, or if just the optimizers' state were."""
+        if self.mode is None:
+            return None
+        room, store = self.mode.room, self.mode.store
+        with self.mode.lock:
+            store.sweep()
+            known = [device for device in devices if device in room.limits]
+            state = [p for p in store.pages.values() if without_state and p.tier <= Tier.DUE_STATE]
+            return min(
+                (sum(p.size for p in state if p.device == d) - room.shortfall(d) for d in known),
+                default=None,
+            )
+
+    @contextmanager
+    def metered(self) -> Iterator[Meter]:
+        """What is lacking within it is not counted by any meter around it."""
+        meter, meters = Meter(), self.mode.meters if self.mode else []
+        try:
+            meters.append(meter)
+            yield meter
+        finally:
+            meters[:] = [other for other in meters if other is not meter]
+
+    def standing_by(self) -> Replaced:
+        """Within it, an operator that does not fit raises its OOM, and nothing leaves for it."""
+        return Replaced([(vars(self.mode), "evicts", False)] if self.mode else [])
+
+    def state_bytes(self) -> int:
+        pages = list(self.mode.store.pages.values()) if self.mode else []
+        return sum(page.size for page in pages if page.tier <= Tier.DUE_STATE)
+
+    def take_shortfall(self) -> int:
+        """What has been lacking outside all meters, since this was last asked."""
+        meter = self.mode.meters[0] if self.mode else Meter()
+        shortfall, meter.shortfall = meter.shortfall, 0
+        return shortfall
+
+    def around_function(self, kind: type, args: Any) -> AbstractContextManager[None]:
+        """For the forward of a custom autograd Function."""
+        if self._doors is None or internals.is_checkpoint(kind):
+            return nullcontext()
+        return self._doors.scope(pytree.tensors_in(args))
+
+    def stop(self) -> None:
+        """Safe to repeat. An interrupt has to wait until every tensor has its data."""
+        interrupt = None
+        while self.mode:
+            try:
+                self._stop(self.mode)
+            except KeyboardInterrupt as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
+
+    def _stop(self, mode: PagingMode) -> None:
+        internals.remove_dispatch_mode(mode)
+        self._restore_torch_function()
+        try:
+            with internals.no_modes(), mode.lock:
+                mode.store.sweep()
+                for optimizer in self._optimizers if mode.store.away else ():
+                    if not state_fits(mode, optimizer):
+                        moved = move_state_to_host(mode.store, optimizer)
+                        self.state_on_host += sum(tensor.nbytes for tensor, _ in moved)
+                        _step_from_host(optimizer, moved)
+                self.stranded += bring_back(mode)
+                mode.store.buffers.release()
+        except Exception:
+            self._close(mode)
+            raise
+        self._close(mode)
+
+    def _close(self, mode: PagingMode) -> None:
+        mode.is_on = False
+        if self._doors:
+            self._doors.close()
+        _running[:] = [pager for pager in _running if pager is not self]
+        self._sent, self._doors, self.mode = self.sent, None, None
+
+    def take_state(self, optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:
+        """Makes tensors that are away out of those that `stop` has left on the host."""
+        assert self.mode
+        store = self.mode.store
+        self._optimizers.add(optimizer)
+        self.has_run_out = True
+        with internals.no_modes(), self.mode.lock:
+            for tensor, device in moved:
+                made, values = without_data(tensor, device), internals.storage_of(tensor)
+                page = store.add(internals.storage_of(made), Tier.FIXED, made=True)
+                store.measure(page, values.nbytes())
+                store.left(page, values)
+                store.place(page, Tier.DUE_STATE)
+                tensor.data = made
+
+
+def _step_from_host(optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:
+    """Gives the optimizer a `step` that pages its state, also in a cell without the magic."""
+    own, step = vars(optimizer).get("step"), optimizer.step
+    devices = WeakIdKeyDictionary(dict(moved))
+
+    @functools.wraps(step)
+    def paged_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        outer = _running[-1] if _running else None
+        pager = outer or Pager()
+        try:
+            pager.start()
+            # `load_state_dict` may have replaced it since.
+            pager.take_state(self, [(t, devices.pop(t)) for t in state_of(self) if t in devices])
+            if getattr(vars(self).get("step"), "__func__", None) is paged_step:
+                vars(self).pop("step") if own is None else vars(self).update(step=own)
+            with Undo(one_weight_at_a_time(self)):
+                return step(*args, **kwargs)
+        finally:
+            if outer is None:
+                pager.stop()
+
+    vars(optimizer)["step"] = types.MethodType(paged_step, optimizer)
+
+
+def one_weight_at_a_time(optimizer: Optimizer) -> Callable[[], None]:
+    """Left to choose, an optimizer on CUDA sweeps its state many times, with large temporaries.
+
+    Returns what leaves it the choice again.
+    """
+    free = [g for g in optimizer.param_groups if g.get("foreach", 0) is None and not g.get("fused")]
+
+    def choose(foreach: bool | None) -> None:
+        for group in free:
+            group["foreach"] = foreach
+
+    choose(False)
+    return functools.partial(choose, None)

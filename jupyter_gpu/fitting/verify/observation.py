@@ -1,0 +1,52 @@
+"""Looks for side effects in a real call, which runs as it would without that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from jupyter_gpu.fitting.capture import Call
+from jupyter_gpu.fitting.utils import internals, pytree
+from jupyter_gpu.fitting.verify.record import Root
+from jupyter_gpu.fitting.verify.rehearsal import has_survivors
+from jupyter_gpu.fitting.verify.trace import Trace
+from jupyter_gpu.fitting.verify.tracing import Tracing
+
+
+class Observation:
+    """A forward with side effects is never rehearsed, checkpointed, or left to a rewind."""
+
+    def __init__(self) -> None:
+        self.effect: str | None = None
+        self.trace: Trace | None = None  # while the call runs
+        self._strays: list[Root] = []
+
+    def run(self, call: Call, function: Callable[[], Any]) -> Any:
+        trace = self.trace = Trace(call.leaves, call.snapshot.covers, strict=False)
+        try:
+            with Tracing(trace).around():
+                result = function()
+        finally:
+            self.effect, self.trace = trace.effect, None
+        kept = pytree.Tree((result, list(call.snapshot.changes().values()), call.args, call.kwargs))
+        tensors = [*kept.leaves, *(buffer for _, buffer in call.snapshot.buffers_now())]
+        with internals.no_torch_function():
+            known = {
+                trace.value_of(tensor).root for tensor in tensors if isinstance(tensor, Tensor)
+            }
+        self._strays = [
+            Root(0, r.storage, True, r.from_inputs) for r in trace.roots if r not in known
+        ]
+        return result
+
+    def is_clean(self) -> bool:
+        """Whether it is certain already that `conclude` will find nothing."""
+        return not (self.effect or has_survivors(self._strays))
+
+    def conclude(self) -> None:
+        """Once the call's graph is gone, nothing that it made from the batch should be left."""
+        strays, self._strays = self._strays, []
+        if not self.effect and has_survivors(strays):
+            self.effect = "its forward leaves a tensor outside the model"

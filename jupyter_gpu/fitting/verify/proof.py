@@ -1,0 +1,214 @@
+"""Finds the dimensions along which a call can be split, and checks each size of micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jupyter_gpu.fitting import batching
+from jupyter_gpu.fitting.batching import Chunk, ChunkSpec, InDims, OutDim
+from jupyter_gpu.fitting.capture import Call
+from jupyter_gpu.fitting.utils import errors, pytree, tolerances
+from jupyter_gpu.fitting.utils.errors import (
+    CannotSplit,
+    Reason,
+    RunsBackward,
+    is_oom,
+    reason_of,
+    why_it_failed,
+)
+from jupyter_gpu.fitting.utils.logs import log
+from jupyter_gpu.fitting.verify.costs import cost_of
+from jupyter_gpu.fitting.verify.following import Dims, Following, Shapes
+from jupyter_gpu.fitting.verify.reads import Outdated, Path, Read
+from jupyter_gpu.fitting.verify.record import Value
+from jupyter_gpu.fitting.verify.rehearsal import Rehearsal, rehearse
+from jupyter_gpu.fitting.verify.shards import Kind
+from jupyter_gpu.fitting.verify.trace import Hollowing, Trace
+from jupyter_gpu.fitting.verify.tracing import Tracing
+
+DIFFERS = "its forward depends on the size of the batch"
+
+
+@dataclass(frozen=True)
+class Proof(ChunkSpec):
+    """For the shapes, numbers and answers of one call."""
+
+    reads: tuple[Read, ...]
+    shares_a_draw: bool  # of torch's host generator, which every micro-batch must then repeat
+    serial: int  # of that call
+    was_hollow: bool  # some of its tensors had no room, and were only shapes
+    whole: _Whole = field(repr=False)
+    checked: dict[int, frozenset[int]] = field(default_factory=dict)  # the digests, by size
+
+    @property
+    def digests(self) -> frozenset[int]:
+        """Of the whole batch's operators."""
+        return frozenset(self.whole.following.forms)
+
+    def check(self, call: Call, chunks: Iterable[Chunk]) -> None:
+        """Rehearses a micro-batch of each size that is new. Raises CannotSplit or Outdated."""
+        for chunk in chunks:
+            if chunk.size not in self.checked:
+                with _as_a_verdict():
+                    self.checked[chunk.size] = self._checked(call, chunk)
+
+    def _checked(self, call: Call, chunk: Chunk) -> frozenset[int]:
+        following = self.whole.following
+        inputs = batching.inputs_of(call.inputs(), self.in_dims.dims, chunk)
+        part = rehearse(call, inputs, Path(self.reads))
+        nodes = [n for n in part.trace.nodes if n.digest is not None and not n.is_hidden]
+        odd = [node.use.name for node in nodes if not following.allows(node, chunk.size)]
+        shapes = tuple(leaf.shape for leaf in part.leaves if isinstance(leaf, Value))
+        if (
+            odd
+            or {node.digest for node in nodes} != following.forms.keys()
+            or shapes != following.scaled(self.whole.shapes, self.whole.dims, chunk.size)
+            or not pytree.same(part.outcome(), self.whole.outcome)
+        ):
+            log.debug("With %d samples, %s differs in %s", chunk.size, call.name, odd[:3])
+            raise CannotSplit(DIFFERS)
+        return part.trace.digests()
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """What micro-batches are compared with."""
+
+    following: Following
+    outcome: Any
+    shapes: Shapes  # of the outputs
+    dims: Dims
+
+
+@contextmanager
+def _as_a_verdict() -> Iterator[None]:
+    """An error in a rehearsal is no error of the user's cell, which may well run whole."""
+    try:
+        yield
+    except (CannotSplit, Outdated, RunsBackward):
+        raise
+    except Exception as error:
+        if is_oom(error) or reason_of(error) or not errors.device_works():
+            raise
+        raise CannotSplit(why_it_failed(error)) from None
+
+
+def prove(call: Call, hollowing: Hollowing) -> Proof:
+    """Raises CannotSplit, with the reason of the guess that got furthest."""
+    leaves = call.inputs()
+    extra = (None,) * (len(leaves) - len(call.leaves))
+    guesses = [InDims(in_dims.dims + extra) for in_dims in batching.likely_in_dims(call.leaves)]
+    if not guesses:
+        raise CannotSplit("its arguments have no batch dimension")
+    if any(type(tensor) is torch.Tensor and vars(tensor) for tensor in call.tensors):
+        raise CannotSplit("an input has attributes, which its slices would not have")
+    with _as_a_verdict():
+        whole, reasons = _rehearse_whole(call, hollowing), []
+        for in_dims in guesses:
+            following = Following(whole.trace, in_dims, in_dims.samples(leaves))
+            try:
+                return _proof(call, whole, following.run(), in_dims)
+            except CannotSplit as refusal:
+                log.debug("%s cannot be split along %s: %s", call.name, in_dims.dims, refusal.why)
+                reasons.append((following.position, refusal.why))
+        raise CannotSplit(max(reasons, key=lambda reason: reason[0])[1])
+
+
+def _rehearse_whole(call: Call, hollowing: Hollowing) -> Rehearsal:
+    leaves = call.inputs()
+    inputs = batching.inputs_of(leaves, [None] * len(leaves), Chunk(0, 1, 1))
+    try:
+        return rehearse(call, inputs, hollowing=hollowing)
+    except RuntimeError as error:
+        if not is_oom(error):
+            raise
+        hollowing.on_oom(error)
+    raise CannotSplit(Reason.TOO_LARGE)
+
+
+def digests_now(call: Call, hollowing: Hollowing) -> frozenset[int]:
+    """What the call would compute if it were made again now, to compare with `Proof.digests`."""
+    try:
+        with _as_a_verdict():
+            nodes = _rehearse_whole(call, hollowing).trace.nodes
+    except (CannotSplit, RunsBackward):
+        return frozenset()
+    return frozenset(n.digest for n in nodes if n.digest is not None and not n.is_hidden)
+
+
+def _proof(call: Call, whole: Rehearsal, following: Following, in_dims: InDims) -> Proof:
+    _check_state(whole, following)
+    pairs = list(zip(whole.leaves, whole.formulas, strict=True))
+    out_dims = [formula or _out_dim(leaf, following) for leaf, formula in pairs]
+    tensors = [(x, d) for (x, _), d in zip(pairs, out_dims, strict=True) if isinstance(x, Value)]
+    if not whole.terms and not any(isinstance(dim, int) for dim in out_dims):
+        raise CannotSplit("it returns nothing for each sample")
+    if True in following.draws and following.draws_on_host:
+        raise CannotSplit("its forward draws one number for the whole batch")
+    made = [root.first for root in whole.trace.roots if root.first and root in following.growing]
+    forms = {(value.dtype, value.root.device or torch.device("cpu")) for value in made}
+    return Proof(
+        in_dims,
+        tuple(out_dims),
+        whole.terms,
+        frozenset(whole.state),
+        cost_of(call, whole.trace, following, [x for x, dim in tensors if isinstance(dim, int)]),
+        max((tolerances.epsilon(*form) for form in forms), default=0.0),
+        following.uses_batchnorm,
+        False in following.draws,
+        any(dtype == torch.float16 for dtype, _ in forms),
+        whole.lasting,
+        not any(node.in_backward for node in whole.trace.nodes),
+        tuple(following.reads),
+        True in following.draws,
+        call.serial,
+        any(root.is_hollow for root in whole.trace.roots),
+        _Whole(
+            following.without_the_trace(),
+            whole.outcome(),
+            tuple(value.shape for value, _ in tensors),
+            tuple(dim if isinstance(dim, int) else None for _, dim in tensors),
+        ),
+    )
+
+
+def _out_dim(leaf: Any, following: Following) -> OutDim:
+    if not isinstance(leaf, Value):
+        return "same"
+    kind, shards = following.of(leaf)
+    once = [s.dim for s in sorted(shards) if leaf.shape[s.dim] == s.span * following.samples]
+    if kind in (Kind.SAMPLES, Kind.NOISE, Kind.SHARED) and once:
+        return once[0]
+    if kind in (Kind.SHARED, Kind.COUNTER):
+        return "same"
+    if kind is Kind.SAMPLES:
+        raise CannotSplit("its output does not have one part for each sample")
+    raise CannotSplit("it returns a figure for the whole batch that is no built-in loss")
+
+
+def _check_state(whole: Rehearsal, following: Following) -> None:
+    kept = [(name, x) for (_, name), leaves in whole.state.items() for x in leaves] + whole.buffers
+    for name, leaf in kept:
+        if isinstance(leaf, Value) and following.of(leaf).kind not in (Kind.SHARED, Kind.COUNTER):
+            raise CannotSplit(f"its forward sets {name!r} from the batch")
+    if not whole.statistics.issuperset(following.batchnorm):
+        raise CannotSplit("its forward updates a buffer from the batch")
+
+
+@contextmanager
+def compared(
+    call: Call, inputs: list[Any], path: Path, digests: frozenset[int]
+) -> Iterator[Tracing]:
+    """Within it, a real micro-batch runs, which must be like its rehearsal or raise Outdated."""
+    tracing = Tracing(Trace(inputs, call.snapshot.covers, strict=True), path)
+    path.begin()
+    with tracing.around():
+        yield tracing
+    path.finish()
+    if tracing.trace.effect or tracing.trace.digests() != digests:
+        raise Outdated
