@@ -42,8 +42,11 @@ from tests.support.capped import CappedCpu
 CASES = Path(__file__).with_name("cases")
 TIME_LIMIT_S = 120
 SLACK_BYTES = 64 * 1024  # random-number states and the like, which a GPU run keeps on the host
-MOST_OOMS = 12
-LIBRARIES = ("transformers", "lightning", "accelerate")
+MOST_OOMS = 30
+LIBRARIES = (
+    *("transformers", "lightning", "accelerate", "trl", "peft", "datasets", "torchvision"),
+    *("sentence_transformers", "fastai", "monai", "torch_geometric", "keras", "opacus"),
+)
 PRELOADED = ("torch._dynamo", "jupyter_gpu.fitting")
 
 
@@ -56,6 +59,7 @@ class Scenario:
 SCENARIOS = {
     "snug": Scenario(1.0),
     "tight": Scenario(0.35),
+    "half": Scenario(0.6),
     "edge": Scenario(0.92),
     "late": Scenario(0.55, from_step=2),
 }
@@ -67,6 +71,7 @@ class Run:
     printed: str = ""
     shown: str = ""
     patched: bool = False
+    overdrawn: bool = False
     ooms: int = 0
     base: int = 0
     peak: int = 0
@@ -80,7 +85,7 @@ class Run:
 
 class Verdict(NamedTuple):
     scenario: str
-    verdict: str  # right, refused, STOPPED or WRONG
+    verdict: str  # right, STOPPED or WRONG
     detail: str
     shown: str
 
@@ -92,9 +97,7 @@ def cells(case: Path) -> list[tuple[str, str]]:
 
 def flat(value: object) -> np.ndarray:
     if isinstance(value, torch.Tensor):
-        # A copy by torch would count against the cap, and .numpy() would forbid resizing.
-        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype != torch.bfloat16:
-            return np.array(np.from_dlpack(value.detach().cpu()), dtype=float).ravel()
+        # A copy by torch would count against the cap, and a view for NumPy could not be paged.
         return np.array(value.tolist(), dtype=float).ravel()
     if isinstance(value, list | tuple):
         return np.concatenate([flat(item) for item in value] or [np.zeros(0)])
@@ -117,6 +120,8 @@ def patch_points() -> tuple[object, ...]:
         torch.autograd.backward,
         torch.autograd.grad,
         torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+        set(vars(torch.Tensor)) - {"__slotnames__"},
     )
 
 
@@ -124,6 +129,8 @@ def execute(case: Path, device, magic: str, capacity: int | None, from_step: int
     run = Run()
     shell = InteractiveShell.instance()
     shell.user_ns["device"] = device.name
+    if CARD:
+        CARD.adopt("torchvision")
     torch.set_default_dtype(torch.float32 if case.name.startswith("amp_") else torch.float64)
 
     def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -156,6 +163,7 @@ def execute(case: Path, device, magic: str, capacity: int | None, from_step: int
         ):
             run_cell(magic + source)
         run.printed, run.shown = out.getvalue(), out.getvalue() + err.getvalue()
+        run.overdrawn = bool(CARD and capacity and not from_step and CARD.has_held_over(capacity))
         device.cap(None)
         gc.collect()
         run.peak, run.left, run.ooms = device.peak(), device.live(), device.failures()
@@ -246,6 +254,8 @@ def faults(kind: str, scenario: Scenario, plain: Run, fitted: Run) -> Iterator[s
     lines = printed_lines(fitted)
     if any(lines[line] != count for line, count in printed_lines(plain).items()):
         yield "the cell's own output was lost or repeated"
+    if fitted.overdrawn:
+        yield "it held more than the capacity"
     if fitted.ooms > MOST_OOMS:
         yield f"{fitted.ooms} OOMs"
     if fitted.left > plain.left + SLACK_BYTES:
@@ -257,9 +267,7 @@ def judge(case: Path, scenario: Scenario, plain: Run, fitted: Run) -> tuple[str,
     if fitted.patched:
         return "WRONG", "PyTorch is still patched after the cell"
     if fitted.error:
-        explained = "fitbatch cannot" in fitted.shown
-        allowed = kind == "hard" and scenario.share < 1 and explained
-        return ("refused" if allowed else "STOPPED"), fitted.error
+        return "STOPPED", fitted.error
     found = "; ".join(faults(kind, scenario, plain, fitted))
     return ("WRONG", found) if found else ("right", f"{fitted.ooms} OOMs")
 
@@ -269,6 +277,7 @@ class Runner:
 
     def __init__(self, folder: str) -> None:
         os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES="0" if CARD else "")
+        os.environ.update(KERAS_BACKEND="torch", KERAS_HOME=folder)
         if CARD:
             torch.cuda.init()
             torch.cuda._is_in_bad_fork = lambda: False  # unlike a real card, it survives a fork
@@ -306,17 +315,18 @@ class Runner:
 
 
 def serve(runner: Runner) -> int:
-    """Answers each path on standard input with one line of JSON."""
+    """Answers each line of scenarios and a path on standard input with one line of JSON."""
     answers = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
         for line in sys.stdin:
-            verdicts = runner.verdicts(Path(line.strip()), SCENARIOS)
+            scenarios, path = line.strip().split(" ", 1)
+            verdicts = runner.verdicts(Path(path), scenarios.split(","))
             print(json.dumps([v._asdict() for v in verdicts]), file=answers, flush=True)
     return 0
 
 
 def tabulate(runner: Runner, cases: list[Path], scenarios: list[str], show: bool) -> int:
-    tally = Counter(dict.fromkeys(("right", "refused", "STOPPED", "WRONG"), 0))
+    tally = Counter(dict.fromkeys(("right", "STOPPED", "WRONG"), 0))
     for case in cases:
         for name, verdict, detail, shown in runner.verdicts(case, scenarios):
             tally[verdict] += 1

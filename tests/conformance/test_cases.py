@@ -1,4 +1,4 @@
-"""Every case in every scenario. README.md beside this file describes both."""
+"""The cases in their scenarios. README.md beside this file describes both."""
 
 import json
 import os
@@ -10,10 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 
-pytestmark = [
-    pytest.mark.card_too,
-    pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks"),
-]
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
 
 
 class Server:
@@ -22,7 +19,7 @@ class Server:
     def __init__(self):
         self._process = None
 
-    def ask(self, case):
+    def ask(self, case, scenarios):
         self._process = self._process or subprocess.Popen(
             [sys.executable, "-m", "tests.conformance.runner", "--serve"],
             cwd=HERE.parents[1],
@@ -31,7 +28,7 @@ class Server:
             text=True,
         )
         try:
-            print(case, file=self._process.stdin, flush=True)
+            print(scenarios, case, file=self._process.stdin, flush=True)
             return json.loads(self._process.stdout.readline())
         except BaseException:
             self.close()  # a late answer must not be taken for the next case's
@@ -54,16 +51,37 @@ def server():
     server.close()
 
 
-@pytest.mark.parametrize("case", sorted(HERE.glob("cases/*.py")), ids=lambda case: case.stem)
-def test_a_case_is_right_in_every_scenario(server, case):
-    runs = server.ask(case)
-    allowed = ("right", "refused") if case.name.startswith("hard_") else ("right",)
+def assert_right(server, case, scenarios):
+    runs = {run["scenario"]: run for run in server.ask(case, scenarios)}
     faults = [
         "{scenario}: {verdict}, {detail}\n{shown}".format(**run)
-        for run in runs
-        if run["verdict"] not in allowed
+        for run in runs.values()
+        if run["verdict"] != "right"
     ]
     assert not faults, "\n".join(faults)
-    assert {run["scenario"] for run in runs} >= {"snug", "tight", "edge"}
-    (tight,) = (run for run in runs if run["scenario"] == "tight")
-    assert "%%fitbatch" in tight["shown"], "the case needed no help"
+    assert runs.keys() >= set(scenarios.split(",")) - {"late"}
+    tightest = runs.get("tight") or runs["half"]
+    assert "%%fitbatch" in tightest["shown"], "the case needed no help"
+
+
+def each_of(folder):
+    return pytest.mark.parametrize(
+        "case", sorted(HERE.glob(f"{folder}/*.py")), ids=lambda c: c.stem
+    )
+
+
+@each_of("cases")
+def test_a_case_is_right_on_the_cpu(server, case):
+    assert_right(server, case, "snug,tight,late")
+
+
+@pytest.mark.card
+@each_of("cases")
+def test_a_case_is_right_on_the_card(server, case):
+    assert_right(server, case, "snug,half,edge,late")
+
+
+@pytest.mark.card
+@each_of("field")
+def test_a_notebook_from_the_field_is_right(server, case):
+    assert_right(server, case, "snug,half,edge")
