@@ -14,7 +14,7 @@ from types import ModuleType
 
 import torch
 
-from benchmarks import memory, ooms, speed
+from benchmarks import memory, ooms, paging, speed
 from benchmarks.training import Settings
 from benchmarks.workloads import WORKLOADS
 
@@ -27,6 +27,7 @@ def _late(name: str) -> ModuleType:
 SECTIONS = {
     "time": speed.steps,
     "recompute": speed.recomputation,
+    "paging": lambda _: paging.costs(),
     "memory": memory.peaks,
     "sizes": memory.sizes,
     "ooms": lambda _: ooms.count(),

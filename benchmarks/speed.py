@@ -12,7 +12,7 @@ import os
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import StringIO
 from multiprocessing.connection import Connection
 from unittest import mock
@@ -23,6 +23,7 @@ from benchmarks import tables
 from benchmarks.devices import allocator, capped, clock, settled
 from benchmarks.training import Settings, Training
 from jupyter_gpu import fitbatch
+from tests.fitting.harness import full_host
 
 PARTS = 4
 WARM_TURNS = 2
@@ -38,6 +39,7 @@ class Contender:
     fit: bool = False
     split: bool = False  # into PARTS micro-batches: by fitbatch if `fit`, or else by hand
     memory: float | None = None  # a share of the plain step's peak, under `exact=True`
+    pages: bool = True  # or else the host has no room for that
 
 
 def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
@@ -58,6 +60,8 @@ def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
                 stack.enter_context(
                     capped(device, int(contender.memory * allocator(device).peak()))
                 )
+            if not contender.pages:
+                stack.enter_context(full_host())
             stack.enter_context(redirect_stderr(StringIO()))
             fit = stack.enter_context(fitbatch(micro_batch=size, exact=bool(contender.memory)))
         while True:
@@ -147,8 +151,14 @@ def steps(settings: Settings) -> None:
 
 
 def recomputation(settings: Settings) -> None:
-    tables.header("A BatchNorm net under `exact=True`, against the plain step", "Cap", *_COLUMNS)
+    title = "A BatchNorm net under `exact=True`, against the plain step"
+    tables.header(title, "Method", "Cap", *_COLUMNS)
     with _two_workers(settings) as pipes:
-        for share in (0.75, 0.5):
-            pair = tuple(Contender("batchnorm_net", fit=fit, memory=share) for fit in (False, True))
-            tables.row(f"{share:.0%} of the plain peak", *_race(pipes, settings.pairs, pair, 1.4))
+        for label, share, limit in (
+            ("Paged", 0.75, None),
+            ("Paged", 0.5, None),
+            ("Recomputed", 0.75, 1.4),
+        ):
+            plain = Contender("batchnorm_net", memory=share, pages=label == "Paged")
+            cells = _race(pipes, settings.pairs, (plain, replace(plain, fit=True)), limit)
+            tables.row(label, f"{share:.0%} of the plain peak", *cells)
