@@ -19,8 +19,9 @@ for it, since it must give the plain cell's result. From then on it runs eagerly
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from torch.optim import Optimizer
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.microbatch import Context
 from jupyter_gpu.fitting.paging import one_weight_at_a_time
-from jupyter_gpu.fitting.planning import PLAIN, Site
+from jupyter_gpu.fitting.planning import Plain, Site, Tiled
 from jupyter_gpu.fitting.recording import ModelCall, Tape
 from jupyter_gpu.fitting.utils import cards, internals
 from jupyter_gpu.fitting.utils.errors import operator_in
@@ -101,6 +102,19 @@ class Guard:
         if not self._pager.has_pages_away:
             self._pager.make_way()
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Within it, an OOM is raised, and operators run at full speed unless pages are away."""
+        pager = self._pager
+        if pauses := pager.is_on and not pager.has_pages_away:
+            pager.stop()
+        try:
+            with pager.standing_by():
+                yield
+        finally:
+            if pauses:
+                pager.start()
+
     def disable(self) -> None:
         """For a model whose library resizes storages itself."""
         self._enabled = False
@@ -167,9 +181,12 @@ class Guard:
             return
         entries = {id(entry): entry for entry in (*calls, *self._tape.waiting())}.values()
         whole = [entry for entry in entries if not entry.is_split]
+        counts = Counter(entry.site for entry in whole)
         for entry in whole:
-            self._planner.was_paged(entry.site, entry.work, shortfall, blame=len(entries) == 1)
-            if entry.plan is PLAIN and not entry.paged:
+            self._planner.was_paged(
+                entry.site, entry.plan, entry.work, shortfall, counts[entry.site], len(entries) == 1
+            )
+            if isinstance(entry.plan, Plain | Tiled) and not entry.paged:
                 self._journal.ran(entry.name, entry.trained, "offload")
             if entry.trained and not entry.released:
                 entry.site.trial.was_paged(entry.call)

@@ -18,9 +18,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from jupyter_gpu.fitting import capture
+from jupyter_gpu.fitting import adapters, capture
 from jupyter_gpu.fitting.session import Session
-from jupyter_gpu.fitting.utils import graph, interception, internals, pytree
+from jupyter_gpu.fitting.utils import graph, interception, internals, placeholder, pytree
 from jupyter_gpu.patching import Patch
 
 # Methods through which people enter their own models. Others may log or step, and are not rerun.
@@ -81,6 +81,7 @@ def _install() -> None:
     _patch_backward()
     _patch_apply()
     _patch_modes()
+    _patch_generate()
     _hooks.append(register_optimizer_step_pre_hook(functools.partial(_on_step, True)))
     _hooks.append(register_optimizer_step_post_hook(functools.partial(_on_step, False)))
 
@@ -88,6 +89,7 @@ def _install() -> None:
         super(nn.Module, kind).__init_subclass__(**kwargs)
         if _sessions:
             _patch_methods(kind)
+            _patch_generate()  # the cell may be importing the library just now
 
     _patch(nn.Module, "__init_subclass__", classmethod(on_subclass))
     waiting: list[Any] = [nn.Module]
@@ -225,7 +227,9 @@ def _patch_apply() -> None:
             with session.around_function(kind, (args, kwargs)):
                 return real(*args, **kwargs)
 
-        return session.apply(pinned, args, kwargs) if _listening() else pinned(*args, **kwargs)
+        if _listening():
+            return session.apply(pinned, args, kwargs)
+        return pinned(*placeholder.materialize(args), **kwargs)
 
     _patch(base, "apply", classmethod(apply))
 
@@ -249,6 +253,24 @@ def _patch_modes() -> None:
 
     _patch(torch.inference_mode, "__exit__", leave_inference_mode)
     _patch(torch, "compile", compile)
+
+
+def _patch_generate() -> None:
+    adapter = adapters.loaded("transformers")
+    if adapter is None or hasattr(real := getattr(*adapter.GENERATE), "_fitbatch"):
+        return
+
+    @functools.wraps(real)
+    def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tokens = None
+        if not _is_compiling() and _listening() and isinstance(model, nn.Module):
+            prompts = adapter.Prompts(model, args, kwargs)
+            tokens = _sessions[-1].generate(model, prompts, functools.partial(real, model))
+        return real(model, *args, **kwargs) if tokens is None else tokens
+
+    vars(generate)["_fitbatch"] = True
+    owner, name = adapter.GENERATE
+    _patch(owner, name, generate)
 
 
 def _on_step(begins: bool, optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -16,26 +16,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
-from jupyter_gpu.fitting import planning
+import torch
+from torch import nn
+
+from jupyter_gpu.fitting import batching, capture, planning
 from jupyter_gpu.fitting.capture import Call, Snapshot
 from jupyter_gpu.fitting.checkpointing import StartOver
 from jupyter_gpu.fitting.guard import Guard
 from jupyter_gpu.fitting.microbatch import Context, Outcome, Split
 from jupyter_gpu.fitting.planning import (
     PLAIN,
+    Checkpoint,
     Hints,
     MicroBatch,
     Paged,
     Plain,
     Plan,
     Site,
+    Tiled,
     Use,
     is_over_budget,
 )
 from jupyter_gpu.fitting.recording import Activations
-from jupyter_gpu.fitting.utils import errors, graph, internals
+from jupyter_gpu.fitting.utils import errors, graph, internals, modes, placeholder, pytree
 from jupyter_gpu.fitting.utils.errors import CannotSplit, is_oom, mark_unrecoverable, reason_of
 from jupyter_gpu.fitting.utils.interception import interception_disabled
 from jupyter_gpu.fitting.verify import Outdated
@@ -45,7 +51,7 @@ from jupyter_gpu.patching import Undo
 _T = TypeVar("_T")
 MOST_ATTEMPTS = 20
 _MOST_DOUBTFUL = 3  # for errors that may have nothing to do with memory
-_NO_HINTS = Hints()
+_NO_HINTS, _REAL = Hints(), Hints(defer=False, real=True)
 
 
 class Runner:
@@ -99,11 +105,7 @@ class Runner:
                     errors.forget(first)
                     return result, plan
                 except (CannotSplit, Outdated, StartOver) as signal:
-                    if isinstance(signal, Outdated) and isinstance(plan, MicroBatch):
-                        site.proofs.outdated(call, plan.spec, signal.answers)
-                    if isinstance(signal, CannotSplit):
-                        self._planner.rule_out(call, site, plan, signal.why)
-                    clear_frames(signal)
+                    self._learn(call, site, plan, signal)
                     self._rewind(call, first)
                 except RuntimeError as error:
                     if not is_oom(error):
@@ -125,6 +127,13 @@ class Runner:
         finally:
             self.managing = was_managing
         raise mark_unrecoverable(first, reason) from None
+
+    def _learn(self, call: Call, site: Site, plan: Plan | None, signal: Exception) -> None:
+        if isinstance(signal, Outdated) and isinstance(plan, MicroBatch):
+            site.proofs.outdated(call, plan.spec, signal.answers)
+        if isinstance(signal, CannotSplit):
+            self._planner.rule_out(call, site, plan, signal.why)
+        clear_frames(signal)
 
     def _rewind(self, call: Call, error: BaseException | None) -> None:
         obstacle = call.obstacle()
@@ -160,17 +169,65 @@ class Runner:
     def _execute(self, hints: Hints, call: Call, site: Site, plan: Plan) -> Any:
         if isinstance(plan, MicroBatch):
             return self._split(call, site, hints, plan)
-        if isinstance(plan, Plain | Paged):
+        if isinstance(plan, Plain | Paged | Tiled):
             self.managing = False
             if isinstance(plan, Paged):
                 self.guard.arm(call.settings.grad, 1)
-            result = self.guard.observed(call, site, functools.partial(self.plainly, call))
+            tiles = self.context.checkpoints.tiling_attention(call.tile_budget)
+            with tiles if isinstance(plan, Tiled) else nullcontext():
+                result = self.guard.observed(
+                    call, site, functools.partial(self._whole, call, site, hints)
+                )
         else:
-            with call.settings.applied(), self.context.surroundings(call, plan):
-                result = call.original()
+            split_part = functools.partial(self._split_part, call.name)
+            with call.settings.applied(), self.context.surroundings(call, plan, split_part):
+                if isinstance(plan, Checkpoint) and plan.by_call:
+                    verdict = site.recomputation.verdict if plan.trial else None
+                    call.attempted = True
+                    result = self.context.checkpoints.run(
+                        call.module, call.function, call.args, call.kwargs, verdict
+                    )
+                else:
+                    result = self._whole(call, site, hints, call.original)
         if not isinstance(plan, Plain):
             planning.ran_whole(self._journal, call, plan)
         return result
+
+    def _whole(
+        self, call: Call, site: Site, hints: Hints, run: Callable[[], Any] | None = None
+    ) -> Any:
+        """Once any model is short of memory, no model's large logits take room."""
+        run = run or functools.partial(self.plainly, call)
+        if hints.real or not self._planner.budget_tiles(call):
+            return run()
+        least = 0 if site.pressed else call.tile_budget / 4
+        with batching.deferring_head(call.weights, call.tile_budget, least), modes.uncompiled():
+            return run()
+
+    def _split_part(
+        self, model: str, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> list[Any]:
+        """Its result, or nothing if it is not to be split."""
+        if not torch.is_grad_enabled() or capture.inside_checkpoint():
+            return []
+        call = Call(
+            module,
+            capture.anatomy_of(module),
+            "forward",
+            forward,
+            *placeholder.materialize((args, kwargs)),
+        )
+        if not call.tensors or (call.tree and call.tree.has_cache):
+            return []
+        call.part_of, site = model, self._planner.site(call)
+        call.remember(call.anatomy.is_new(module))
+        while plan := self._planner.plan_part(call, site):
+            try:
+                return [self._split(call, site, _REAL, plan)]
+            except (CannotSplit, Outdated) as signal:
+                self._learn(call, site, plan, signal)
+                self._rewind(call, None)
+        return []
 
     def _job(self, call: Call, site: Site, plan: MicroBatch) -> Split:
         self._planner.check(call, site, plan)
@@ -182,14 +239,17 @@ class Runner:
         if defer is None:
             crowd = site.memory.outputs_crowd(plan.spec.cost, plan.work, 0.25)
             defer = site.one_pass.defer is Use.ON or plan.offload_outputs or crowd
-        if defer and not (plan.spec.terms or plan.spec.state):
+        if defer and not (site.has_inner_loss(plan.spec) or plan.spec.state):
             result = outcome.later()
             self.waiting = outcome
             return result
         counted = self.context.budget.counts(call.devices())
         if hints is _NO_HINTS and call.settings.grad and not counted:
             self.context.last_chunk.follow(job, site, plan)
-        return outcome.now()
+        result = outcome.now()
+        if hints.real and plan.spec.has_head:
+            placeholder.materialize(pytree.Tree(result).leaves)
+        return result
 
     def _resume(self, job: Split, finish: Callable[[Split], _T], adopt: Callable[[Any], _T]) -> _T:
         """Takes a call that returned placeholders back into the loop, once they are used."""

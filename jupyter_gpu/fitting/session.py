@@ -5,29 +5,30 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from jupyter_gpu.fitting import capture, checkpointing, microbatch, recording
+from jupyter_gpu.fitting import batching, capture, checkpointing, recording
 from jupyter_gpu.fitting.capture import Anatomy, Call, anatomy_of
+from jupyter_gpu.fitting.generation import Generation
 from jupyter_gpu.fitting.guard import Guard
 from jupyter_gpu.fitting.microbatch import Context
 from jupyter_gpu.fitting.planning import Hints
 from jupyter_gpu.fitting.recording import Activations, DataAliases, ModelCall, Operation, Tape
 from jupyter_gpu.fitting.recovery import Backward, Recovery
 from jupyter_gpu.fitting.runner import Runner
-from jupyter_gpu.fitting.utils import cards, graph, interception, internals, pytree
+from jupyter_gpu.fitting.utils import cards, graph, interception, internals, placeholder, pytree
 from jupyter_gpu.fitting.utils.errors import RunsBackward, forget, is_oom, mark_unrecoverable
 from jupyter_gpu.fitting.utils.journal import Where
 from jupyter_gpu.oom import clear_frames
 
 _GRAD: Any = Tensor.grad
-_TRIVIAL = microbatch.METADATA | {
+_TRIVIAL = placeholder.METADATA | {
     _GRAD.__get__,
     _GRAD.__set__,
     Tensor.__hash__,
@@ -48,6 +49,9 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_compiling() or func in _TRIVIAL or interception.listener != self._session.thread:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if len(types) > 1 and placeholder.Lazy in types and set(types) - {placeholder.Lazy, Tensor}:
+            # Another subclass may get there first, and take the placeholder for a plain tensor.
+            args, kwargs = placeholder.materialize((args, kwargs))
         return self._session.operate(func, args, kwargs or {})
 
 
@@ -68,6 +72,7 @@ class Session:
         self.runner = Runner(context, self._activations, self.guard)
         self.recovery = Recovery(self.runner, self._activations)
         self._backward = Backward(self.tape, self.recovery, self.runner)
+        self._generation = Generation(context, self._unwatched)
         self.models: dict[int, Any] = {}  # weak references, for a diagnosis
         self.sharded: str | None = None
         self.running: Call | None = None
@@ -106,10 +111,20 @@ class Session:
         try:
             self.place = "optimizer" if begins else "cell", None
             self.runner.settle()
+            self._keep_weights()
             (self.guard.before_optimizer if begins else self.guard.after_optimizer)(optimizer)
         finally:
             watches = begins and not (self._pager.is_on or self._is_negligible)
             self._resume(watches or self._awaits_a_backward())
+
+    def _keep_weights(self) -> None:
+        try:
+            batching.keep_weights()
+        except RuntimeError as error:
+            if not (is_oom(error) and self.guard.take_over(error)):
+                raise
+            self.journal.oom(error, *self.place)
+            batching.keep_weights()
 
     def _awaits_a_backward(self) -> bool:
         steps = self.journal.steps
@@ -123,6 +138,7 @@ class Session:
         self._last_chunk.let_go()
         if finished:
             self.runner.settle()
+            self._keep_weights()
             self.guard.review(())
 
     def call(
@@ -210,8 +226,8 @@ class Session:
 
     def _record_and_run(self, call: Call) -> tuple[Any, bool]:
         anatomy, runner = call.anatomy, self.runner
-        if any(type(tensor) is microbatch.Lazy for tensor in call.tensors):
-            call.bind(microbatch.materialize(call.leaves))
+        if any(type(tensor) is placeholder.Lazy for tensor in call.tensors):
+            call.bind(placeholder.materialize(call.leaves))
         if anatomy.sharded or not self._splits or (call.tree and call.tree.has_cache):
             return self._hands_off(call), False
         site, margin = self.planner.site(call), self.tape.margin
@@ -243,7 +259,7 @@ class Session:
             if not self.tape.waiting():
                 self.guard.step_ended(training=False)
             large = any(
-                type(t) is microbatch.Lazy or t.numel() * 4 > _LARGE_OUTPUT for t in results
+                type(t) is placeholder.Lazy or t.numel() * 4 > _LARGE_OUTPUT for t in results
             )
         call.bind([])
         return result, large
@@ -285,12 +301,30 @@ class Session:
                 )
             raise
 
+    def generate(self, model: nn.Module, prompts: Any, generate: Callable[..., Any]) -> Any:
+        """The tokens, or None if the caller is to make the call itself."""
+        if not self._splits:
+            return None
+        self.runner.settle()
+        self.models[id(model)] = weakref.ref(model)
+        return self._generation.run(model, prompts, generate)
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        watching = self._watching
+        try:
+            self._pause()
+            with self.guard.aside():
+                yield
+        finally:
+            self._resume(watching)
+
     def operate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A tensor operation outside the models. The mode is off while this runs."""
         try:
             interception.listener = 0
             if function in _HOOKING:
-                args = microbatch.materialize(args)
+                args = placeholder.materialize(args)
                 result = function(*args, **kwargs)
                 recording.watch_hook(function, args[0], result)
                 return result
@@ -363,10 +397,10 @@ class Session:
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         """`autograd.Function.apply`, which no mode gets to see."""
         if not self._watching:
-            return function(*microbatch.materialize(args), **kwargs)
+            return function(*placeholder.materialize(args), **kwargs)
         try:
             self._pause()
-            args = microbatch.materialize(args)
+            args = placeholder.materialize(args)
             return self.operate(function, args, kwargs)
         finally:
             self._resume(True)
@@ -381,6 +415,7 @@ class Session:
             result = run(self._backward)
             self.guard.review(calls)
             self.guard.step_ended(training=True)
+            self._keep_weights()
             # Up to the optimizer's step, for gradient clipping and the like.
             watching = self._awaits_a_backward() or bool(
                 calls and self._splits and not self._pager.is_on

@@ -77,6 +77,7 @@ class Run:
     peak: int = 0
     left: int = 0
     gradients: list[np.ndarray] = field(default_factory=list)  # one per optimizer step
+    copied: list[int] = field(default_factory=list)  # between host and card, up to each step
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
     before: dict[str, np.ndarray] = field(default_factory=dict)
     after: dict[str, np.ndarray] = field(default_factory=dict)
@@ -88,6 +89,7 @@ class Verdict(NamedTuple):
     verdict: str  # right, STOPPED or WRONG
     detail: str
     shown: str
+    paged: bool = False
 
 
 def cells(case: Path) -> list[tuple[str, str]]:
@@ -136,6 +138,7 @@ def execute(case: Path, device, magic: str, capacity: int | None, from_step: int
     def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         run.gradients.append(flat([p.grad for p in parameters if p.grad is not None]))
+        run.copied.append(CARD.counters()["copied"] if CARD else 0)
         if len(run.gradients) == from_step:
             device.cap(capacity)
 
@@ -272,6 +275,14 @@ def judge(case: Path, scenario: Scenario, plain: Run, fitted: Run) -> tuple[str,
     return ("WRONG", found) if found else ("right", f"{fitted.ooms} OOMs")
 
 
+def was_paged(plain: Run, fitted: Run) -> bool:
+    """Whether the last step sent much more to the host and back than the plain one did."""
+    if len(plain.copied) < 2:  # its optimizer, if it has one, is not PyTorch's
+        return "to host memory" in fitted.shown
+    extra = np.diff(fitted.copied[-2:]).sum() - np.diff(plain.copied[-2:]).sum()
+    return bool(extra > 0.1 * (plain.peak - plain.base))
+
+
 class Runner:
     """Pays once, before forking, for what every run would otherwise import or build."""
 
@@ -311,7 +322,9 @@ class Runner:
                 continue
             capacity = plain.base + int(scenario.share * (plain.peak - plain.base)) + SLACK_BYTES
             fitted = isolated(case, self._device, magic, capacity, scenario.from_step)
-            yield Verdict(name, *judge(case, scenario, plain, fitted), fitted.shown)
+            yield Verdict(
+                name, *judge(case, scenario, plain, fitted), fitted.shown, was_paged(plain, fitted)
+            )
 
 
 def serve(runner: Runner) -> int:
@@ -328,9 +341,9 @@ def serve(runner: Runner) -> int:
 def tabulate(runner: Runner, cases: list[Path], scenarios: list[str], show: bool) -> int:
     tally = Counter(dict.fromkeys(("right", "STOPPED", "WRONG"), 0))
     for case in cases:
-        for name, verdict, detail, shown in runner.verdicts(case, scenarios):
+        for name, verdict, detail, shown, paged in runner.verdicts(case, scenarios):
             tally[verdict] += 1
-            detail = " ".join(detail.split())[:110]
+            detail = " ".join(detail.split())[:110] + ", paged" * paged
             print(f"{case.stem:28} {name:6} {verdict:8} {detail}", flush=True)
             if verdict != "right" and show:
                 print(shown)

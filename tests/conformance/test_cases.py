@@ -10,6 +10,16 @@ import pytest
 
 HERE = Path(__file__).parent
 
+TILES, BLOCKS = "a few tokens at a time", "once more in the backward"
+# What the notice says, unless the whole model is split.
+REMEDIES = {
+    **dict.fromkeys(("batch_two_lm", "lib_lora_batch4", "lib_long_sample", "amp_lm_fp16"), TILES),
+    **dict.fromkeys(("lib_distill_kl", "lib_label_smoothing", "lib_token_figures"), TILES),
+    **dict.fromkeys(("lib_deep_long_sample", "many_calls_one_backward"), BLOCKS),
+    **dict.fromkeys(("lib_generate_long", "lib_beam_pipeline"), "prompts do not fit"),
+    **dict.fromkeys(("lib_st_matryoshka", "random_st_ranking"), "but its SentenceTransformer is"),
+}
+
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
 
 
@@ -62,6 +72,7 @@ def assert_right(server, case, scenarios):
     assert runs.keys() >= set(scenarios.split(",")) - {"late"}
     tightest = runs.get("tight") or runs["half"]
     assert "%%fitbatch" in tightest["shown"], "the case needed no help"
+    return tightest
 
 
 def each_of(folder):
@@ -85,3 +96,11 @@ def test_a_case_is_right_on_the_card(server, case):
 @each_of("field")
 def test_a_notebook_from_the_field_is_right(server, case):
     assert_right(server, case, "snug,half,edge")
+
+
+@pytest.mark.card
+@each_of("libraries")
+def test_a_notebook_on_a_library_stays_on_the_card(server, case):
+    run = assert_right(server, case, "half")
+    assert not run["paged"], run["shown"]
+    assert REMEDIES.get(case.stem, "does not fit: ") in run["shown"]

@@ -1,4 +1,4 @@
-"""Where the samples of a batch lie in a tensor, and how they are shared out."""
+"""Where the samples of a batch lie in a tensor, and how a chunk of them is taken."""
 
 from __future__ import annotations
 
@@ -8,68 +8,66 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from jupyter_gpu.fitting.batching.chunk import Chunk
+from jupyter_gpu.fitting.batching.ragged import Layout, Ragged
 from jupyter_gpu.fitting.capture import extent
+from jupyter_gpu.fitting.utils import subclasses
 
+InDim = int | Ragged | None
 _MOST_CANDIDATES = 6
-
-
-class Chunk(NamedTuple):
-    """Samples `start` to `stop` of a batch of `samples`."""
-
-    start: int
-    stop: int
-    samples: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
 
 
 class InDims(NamedTuple):
     """For each leaf of a call, the dimension along which its samples lie, if it has any."""
 
-    dims: tuple[int | None, ...]
+    dims: tuple[InDim, ...]
+
+    @property
+    def layout(self) -> Layout | None:
+        """Of the one batch that they hold for, if they are ragged."""
+        return next((dim.layout for dim in self.dims if isinstance(dim, Ragged)), None)
 
     def samples(self, leaves: Sequence[Any]) -> int:
+        if layout := self.layout:
+            return layout.samples
         pairs = zip(leaves, self.dims, strict=True)
-        return next(extent(leaf)[dim] for leaf, dim in pairs if dim is not None)
+        return next(extent(leaf)[dim] for leaf, dim in pairs if isinstance(dim, int))
 
 
-def even_chunks(samples: int, size: int, least: int = 1) -> list[Chunk]:
-    """The fewest chunks of up to `size` samples, in at most two sizes, none under `least`."""
-    count = max(1, min(-(-samples // size), samples // least))
-    base, larger = divmod(samples, count)
-    bounds = [index * base + min(index, larger) for index in range(count + 1)]
-    return [Chunk(start, stop, samples) for start, stop in itertools.pairwise(bounds)]
-
-
-def chunks_of(samples: int, size: int, least: int = 1) -> list[Chunk]:
-    """Micro-batches of exactly `size` samples and a rest, unless that rest would be too small."""
-    if 0 < samples % size < least or size < least:
-        return even_chunks(samples, size, least)
-    return [Chunk(start, min(start + size, samples), samples) for start in range(0, samples, size)]
-
-
-def take(leaf: Any, dim: int | None, chunk: Chunk) -> Any:
+def take(leaf: Any, dim: InDim, chunk: Chunk) -> Any:
     """The chunk's slice of a leaf. A sample may span several entries, as in flattened logits."""
     if dim is None or chunk.size == chunk.samples:
         return leaf
+    if isinstance(dim, Ragged):
+        return dim.take(leaf, chunk)
     span = extent(leaf)[dim] // chunk.samples
     part = slice(chunk.start * span, chunk.stop * span)
     return leaf[part] if dim == 0 else leaf[(slice(None),) * dim + (part,)]
 
 
+def add_to(whole: Tensor, dim: InDim, chunk: Chunk, part: Tensor) -> None:
+    if isinstance(dim, Ragged):
+        whole[dim.index(chunk)] += part
+    else:
+        take(whole, dim, chunk).add_(part)
+
+
 def inputs_of(
-    leaves: Sequence[Any], dims: Sequence[int | None], chunk: Chunk, trained: Sequence[bool] = ()
+    leaves: Sequence[Any], dims: Sequence[InDim], chunk: Chunk, trained: Sequence[bool] = ()
 ) -> list[Any]:
-    """A micro-batch's inputs, as leaves of a graph of their own."""
+    """A micro-batch's inputs, as leaves of a graph of their own.
+
+    Each has the class and the attributes of the whole input. Those are not cut, so the proof
+    takes any tensor among them for one that all samples share.
+    """
     inputs = list(leaves)
     for index, (whole, dim) in enumerate(zip(leaves, dims, strict=True)):
         if isinstance(whole, Tensor):
-            part = take(whole.detach(), dim, chunk)
-            part = part.contiguous() if dim and whole.is_contiguous() else part
+            values = subclasses.bare(whole).detach()
+            part = take(values, dim, chunk)
+            part = part.contiguous() if dim and values.is_contiguous() else part
             wanted = trained[index] if trained else whole.requires_grad
-            inputs[index] = part.detach().requires_grad_(wanted)
+            inputs[index] = subclasses.dressed_like(part.detach(), whole).requires_grad_(wanted)
     return inputs
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jupyter_gpu.fitting.utils import internals, modes, pytree
+from jupyter_gpu.fitting.utils import internals, modes, pytree, subclasses
 from jupyter_gpu.fitting.utils.errors import CannotSplit
-from jupyter_gpu.patching import Replaced
+from jupyter_gpu.fitting.utils.placeholder import Lazy, materialize
 
 BY_CLASS = (F.cross_entropy, F.nll_loss)
 _ELEMENTWISE = (
@@ -39,8 +38,16 @@ class Term(NamedTuple):
         return (self.total / self.divisor if self.mean else self.total.clone()).to(self.dtype)
 
 
-# Is given a loss's arguments, whether its second dimension is classes, and what computes it.
-OnLoss = Callable[[dict[str, Any], bool, Callable[[], Term]], Term]
+def reduced(tensor: Tensor, mean: bool) -> Term:
+    """The sum or the mean of all entries."""
+    is_narrow = tensor.is_floating_point() and tensor.dtype.itemsize == 2
+    if is_narrow and type(tensor) is not Lazy:
+        total = tensor.sum(dtype=torch.float32)
+    else:
+        total = (tensor.float() if is_narrow else tensor).sum()
+    total, sample = subclasses.bare(total), torch.ones(1, dtype=tensor.dtype, device=tensor.device)
+    dtype = (sample.mean() if mean else sample.sum()).dtype  # autocast has a say
+    return Term(total, total.new_full((), tensor.numel()), mean, dtype)
 
 
 def added(terms: list[Term]) -> Term:
@@ -73,7 +80,7 @@ def term_of(loss: Callable[..., Tensor], options: dict[str, Any]) -> Term:
     summed = options | {"reduction": "sum"}
     if narrow:  # a sum can leave the range of float16 where the mean does not
         summed = pytree.swap(summed, Tensor, lambda t: t.float() if t.dtype == scores.dtype else t)
-    total = loss(**summed)
+    total = subclasses.bare(loss(**summed))
     with modes.grad(False):
         if loss not in BY_CLASS:
             count = total.new_full((), torch.broadcast_shapes(scores.shape, target.shape).numel())
@@ -86,7 +93,7 @@ def term_of(loss: Callable[..., Tensor], options: dict[str, Any]) -> Term:
                 counted = weight[target.long() * counted].to(total.dtype) * counted
             count = counted.sum().to(total.dtype)
     dtype = scores.dtype if narrow and total.dtype == torch.float32 else total.dtype
-    return Term(total, count, options["reduction"] == "mean", dtype)
+    return Term(total, subclasses.bare(count), options["reduction"] == "mean", dtype)
 
 
 class Formula(NamedTuple):
@@ -113,7 +120,7 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = materialize((args, kwargs or {}))
         with internals.as_plain_tensors():
             result = func(*args, **kwargs)
             name = getattr(func, "__name__", "")
@@ -136,28 +143,10 @@ class Traced(Tensor):
                 formula = Formula(func, *pytree.swap((args, kwargs), Tensor, formula_of))
                 if not torch.is_grad_enabled():
                     formula = Formula(Tensor.detach, (formula,), {})
-            return _traced(result, formula, inputs) if formula or type(result) is cls else result
+            return traced(result, formula, inputs) if formula or type(result) is cls else result
 
 
-def _traced(tensor: Tensor, formula: Formula | None, inputs: dict[int, int]) -> Traced:
-    traced = tensor if isinstance(tensor, Traced) else tensor.as_subclass(Traced)
-    traced.formula, traced.inputs = formula, inputs
-    return traced
-
-
-def collecting(terms: list[Term], inputs: dict[int, int], on_loss: OnLoss) -> Replaced:
-    """Within it, each built-in loss that this thread reduces is added to `terms` and traced."""
-    thread = threading.get_ident()
-
-    def watched(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def call(*args: Any, **kwargs: Any) -> Tensor:
-            options = options_of(loss, args, kwargs) if threading.get_ident() == thread else None
-            if options is None or options["reduction"] == "none":
-                return loss(*args, **kwargs)
-            terms.append(on_loss(options, loss in BY_CLASS, lambda: term_of(loss, options)))
-            return _traced(terms[-1].value(), Formula("term", len(terms) - 1), inputs)
-
-        call.__name__ = loss.__name__
-        return call
-
-    return Replaced([(vars(F), loss.__name__, watched(loss)) for loss in BUILTIN_LOSSES])
+def traced(tensor: Tensor, formula: Formula | None, inputs: dict[int, int]) -> Traced:
+    found = tensor if isinstance(tensor, Traced) else subclasses.bare(tensor).as_subclass(Traced)
+    found.formula, found.inputs = formula, inputs
+    return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting.batching.chunking import Chunk
+from jupyter_gpu.fitting.batching.chunk import Chunk
 from jupyter_gpu.fitting.batching.spec import OutDim
 
 

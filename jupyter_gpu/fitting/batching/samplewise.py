@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jupyter_gpu.fitting.batching import losses
-from jupyter_gpu.fitting.batching.chunking import Chunk
+from jupyter_gpu.fitting.batching.chunk import Chunk
 from jupyter_gpu.fitting.utils import pytree
 
 
@@ -157,7 +157,7 @@ def _unary(
     if others:
         return None
     if function in _REDUCING and not rest and not kwargs:
-        return step._replace(function=lambda part: _reduced(part, function in _MEAN))
+        return step._replace(function=lambda part: losses.reduced(part, function in _MEAN))
     like = _on_meta(function, (source, *rest), kwargs)
     if function in _RESHAPING:
         return _reshaped(source, like)
@@ -178,13 +178,6 @@ def _unary(
     if len(moved) != 1 or like.shape[moved[0]] != size or grown[moved[0]] != 2 * size:
         return None
     return step._replace(like=like, spread=spread._replace(dim=moved[0]))
-
-
-def _reduced(part: Tensor, mean: bool) -> losses.Term:
-    total = part.sum(dtype=torch.float32 if part.dtype.itemsize == 2 else None)
-    sample = part.new_ones(1)
-    dtype = (sample.mean() if mean else sample.sum()).dtype  # autocast has a say
-    return losses.Term(total, total.new_full((), part.numel()), mean, dtype)
 
 
 def _reshaped(source: Symbol, like: Tensor) -> Step | None:

@@ -9,10 +9,11 @@ import torch
 
 from jupyter_gpu.fitting.batching.chunking import InDims
 from jupyter_gpu.fitting.batching.losses import Formula
+from jupyter_gpu.fitting.batching.ragged import Ragged
+from jupyter_gpu.fitting.utils.pytree import Maker
 
-OutDim = (
-    int | Literal["same", "total"]
-)  # joined along that dimension, alike in every micro-batch, or added up
+# Joined along that dimension or those entries, alike in every micro-batch, or added up.
+OutDim = int | Ragged | Literal["same", "total"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class ChunkSpec:
     in_dims: InDims
     out_dims: tuple[OutDim | Formula, ...]  # for each leaf of the result
     terms: int
+    main_term: int | None  # the only one that has a gradient
+    figures: frozenset[int]  # the sums and means that are terms, by their order in the forward
+    makers: tuple[Maker, ...]  # of the outputs that are more than their values
+    has_head: bool  # whether it computes logits in tiles
     state: frozenset[tuple[int, str]]  # attributes that the forward sets
     cost: Cost
     eps: float

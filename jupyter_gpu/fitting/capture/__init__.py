@@ -24,6 +24,7 @@ from jupyter_gpu.fitting.capture.callers import (
     called_by_engine,
     called_by_user,
     inside_checkpoint,
+    running_modules,
 )
 from jupyter_gpu.fitting.capture.contents import is_users_class
 from jupyter_gpu.fitting.capture.snapshot import Snapshot
@@ -40,4 +41,5 @@ __all__ = [
     "forget_anatomies",
     "inside_checkpoint",
     "is_users_class",
+    "running_modules",
 ]

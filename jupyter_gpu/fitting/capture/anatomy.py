@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jupyter_gpu.fitting import adapters
 from jupyter_gpu.fitting.capture import contents
 from jupyter_gpu.fitting.capture.variables import Variables
 from jupyter_gpu.fitting.utils import internals, modes, rng
@@ -43,7 +44,7 @@ class Anatomy:
     """Holds the model's submodules but not the model, so that it can be cached under a weak key."""
 
     def __init__(self, root: nn.Module) -> None:
-        modules = list(root.modules())
+        modules = adapters.modules_of(root)
         kinds = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__}
         self.descendants = modules[1:]
         self.rnns = [module for module in self.descendants if isinstance(module, nn.RNNBase)]
@@ -66,6 +67,10 @@ class Anatomy:
             for index, module in enumerate(modules)
             if len(internals.buffers_of(module))
         ]
+        state = adapters.state_of(root)
+        self.is_adapted, self._state = state is not None, set(map(id, state or ()))
+        if state:
+            self.buffers.append((0, {f"state {i}": x for i, x in enumerate(state)}, False))
         custom = [
             (index, key, value)
             for index, attributes in enumerate(self.custom_attributes(root))
@@ -117,7 +122,14 @@ class Anatomy:
         return [vars(root), *self.inner_custom] if self.root_is_custom else self.inner_custom
 
     def weights(self) -> list[Tensor]:
-        return [weight for weight in values_of(self.weight_homes) if weight is not None]
+        found = [weight for weight in values_of(self.weight_homes) if weight is not None]
+        if self.is_adapted:  # whose layers each list the weights of those within them
+            return [
+                weight
+                for key, weight in {id(w): w for w in found}.items()
+                if key not in self._state
+            ]
+        return found
 
     def has_own_hooks(self) -> bool:
         return any(self._own_hooks) and any(map(_is_users, values_of(self._own_hooks)))

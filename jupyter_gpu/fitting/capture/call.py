@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import pickle
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from jupyter_gpu.fitting import adapters
 from jupyter_gpu.fitting.capture.anatomy import Anatomy
 from jupyter_gpu.fitting.capture.snapshot import Snapshot
 from jupyter_gpu.fitting.utils import host, internals, pytree, rng
@@ -47,9 +48,12 @@ class Call:
             self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.count, self.serial = len(self.leaves), next(_serials)
         self.within: str | None = None  # a model that runs once, of which this is a part
+        self.part_of: str | None = None  # a model that cannot be split itself
         self.fused = False  # whether a loss was computed along with it
         self.trained = False  # whether its forward has run a backward
         self.settings = Settings.now()
+        self.context = adapters.context_of(module) if anatomy.is_adapted else nullcontext
+        self.tile_budget = _LARGEST_COPY  # the bytes that a tile of its logits may take
         self.weights = anatomy.weights()
         self.versions = list(map(internals.version, self.tensors))
         self.weight_versions = list(map(internals.version, self.weights))
@@ -137,6 +141,8 @@ class Call:
         return self.leaves + [tensor for *_, tensor in self.computed_weights()]
 
     def running_statistics(self) -> list[Tensor]:
+        if self.anatomy.is_adapted:
+            return adapters.statistics_of(self.module)
         return [
             buffer
             for module in self.module.modules()

@@ -9,6 +9,7 @@ from types import FrameType
 from jupyter_gpu.fitting.capture.contents import is_users_module
 
 _PATCHES = "jupyter_gpu.fitting.verify.reads", "jupyter_gpu.fitting.verify.tracing"
+_CALLING = "_call_impl", "forward", "entry"
 
 
 def _stack() -> Iterator[FrameType]:
@@ -46,6 +47,13 @@ def called_by_engine() -> bool:
         if module.partition(".")[0] != "torch" and module not in (__name__, *_PATCHES):
             return module.startswith("jupyter_gpu.")
     return False
+
+
+def running_modules() -> Iterator[int]:
+    """The ids of the modules whose methods are on the stack."""
+    for frame in _stack():
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name in _CALLING:
+            yield id(frame.f_locals["self"])
 
 
 def inside_checkpoint() -> bool:

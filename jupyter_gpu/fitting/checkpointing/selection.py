@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ def block_size(module: nn.Module) -> float:
 def is_hooked(module: nn.Module) -> bool:
     anatomy = anatomy_of(module)
     return anatomy.has_own_hooks() or anatomy.runs_once()
+
+
+def has_stateful_forward(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether an object stands in for a forward within it, as a cache of results may."""
+    forwards = [forward, *(vars(inner).get("forward", forward) for inner in module.modules())]
+    return not all(isinstance(x, FunctionType | MethodType | functools.partial) for x in forwards)
 
 
 def works_in_place(module: nn.Module) -> bool:

@@ -26,17 +26,7 @@ Invariants:
 
 from jupyter_gpu.fitting.microbatch.context import Context
 from jupyter_gpu.fitting.microbatch.job import WantedLeaves
-from jupyter_gpu.fitting.microbatch.lazy import METADATA, Lazy, materialize, values_of
 from jupyter_gpu.fitting.microbatch.outcome import Outcome
 from jupyter_gpu.fitting.microbatch.split import Split
 
-__all__ = [
-    "METADATA",
-    "Context",
-    "Lazy",
-    "Outcome",
-    "Split",
-    "WantedLeaves",
-    "materialize",
-    "values_of",
-]
+__all__ = ["Context", "Outcome", "Split", "WantedLeaves"]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from jupyter_gpu.fitting import batching
-from jupyter_gpu.fitting.batching import Chunk, OutDim
+from jupyter_gpu.fitting.batching import Chunk, InDim, OutDim
 from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.patching import Replaced
 
@@ -42,7 +42,7 @@ class Job:
     """A function of `inputs` that can be computed on any chunk of their samples."""
 
     inputs: list[Any]
-    dims: list[int | None]
+    dims: list[InDim]
     out_dims: list[OutDim]
     chunks: list[Chunk]
     eps: float

@@ -16,7 +16,7 @@ from jupyter_gpu.fitting.batching import Chunk, Spread, Step, Term, added
 from jupyter_gpu.fitting.microbatch import replay
 from jupyter_gpu.fitting.microbatch.job import ChunkRun, Extension
 from jupyter_gpu.fitting.microbatch.joining import joined_form
-from jupyter_gpu.fitting.microbatch.lazy import Output
+from jupyter_gpu.fitting.microbatch.lazy import Figure, Output
 from jupyter_gpu.fitting.microbatch.split import Split
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
 from jupyter_gpu.fitting.utils.interception import interception_disabled
@@ -76,6 +76,8 @@ class Outcome:
         self._done: replay.Pass | None = None
         self._ran_whole = False
         self._values: dict[int, Tensor] = {}
+        self._sums: dict[int, Tensor] = {}  # the outputs that the figures are made of
+        self._figures: dict[int, Tensor] = {}  # of a call that ran whole after all
         self._offloaded: dict[int, Tensor] = {}
         self._outputs: dict[int, weakref.ref[Output]] = {}
         self._likes: dict[int, tuple[Tensor, torch.device]] = {}
@@ -93,7 +95,8 @@ class Outcome:
     def later(self) -> Any:
         """The call's result with placeholders, from a forward on the first micro-batch alone."""
         self._look_ahead()
-        if len(self._likes) < self._job.output_count:  # some have no samples, so no placeholder
+        # An output without samples has no placeholder.
+        if len(self._likes) < self._job.output_count or not self._job.may_wait:
             self._run(self._job, None)
         else:
             self._job.pause()
@@ -115,9 +118,20 @@ class Outcome:
                 self._likes[index] = like, part.device
 
     def _result(self) -> Any:
-        result = self._job.assemble(self._output)
+        result = self._job.assemble(self._output, self._figure)
         self._values.clear()
         return result
+
+    def _figure(self, position: int) -> Tensor:
+        if self._done is not None:
+            return self._job.figure(position, self._sums.__getitem__)
+        first = self._job.figures[position]
+        like = torch.empty_like(first, device="meta", requires_grad=first.requires_grad)
+        return Figure(like, first.device, partial(self._figure_at_last, position)).placeholder()
+
+    def _figure_at_last(self, position: int) -> Tensor:
+        self.settle()
+        return self._figures[position].clone() if self._ran_whole else self._figure(position)
 
     def _output(self, index: int) -> Tensor:
         if index in self._values:
@@ -133,7 +147,7 @@ class Outcome:
     def _run(self, job: Split, loss: tuple[Step, Settings] | None) -> Tensor | None:
         self._job = job
         fused = _WithLoss(job, *loss, alone=False) if loss else None
-        total = (-2 if fused else job.output_count) if fused or job.spec.terms == 1 else None
+        total = -2 if fused else job.total
         grad_output = job.early_grad_output() if total is not None else None
         limit = _SMALL_OUTPUT * sum(like.nbytes for like, _ in self._likes.values())
         on_host = [
@@ -149,11 +163,13 @@ class Outcome:
         job.commit(values)
         self._offloaded = {index: values.pop(index) for index in on_host}
         self._done, self._values = replace(done, job=job, early=None), done.tie(values)
+        terms = range(job.output_count, job.output_count + 2 * job.spec.terms)
+        self._sums = {index: self._values[index] for index in terms}
         job.record()
         return fused.value(self._values) if fused else None
 
     def _adopt(self, first: Split, result: Any) -> None:
-        outputs = first.outputs_in(result)
+        outputs, self._figures = first.outputs_in(result) or (None, {})
         forms = [(like.shape, like.dtype) for like, _ in self._likes.values()]
         if outputs is None or [(x.shape, x.dtype) for x in outputs] != forms:
             why = "returns other tensors for the whole batch than its first samples let expect."

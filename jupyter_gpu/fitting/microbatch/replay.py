@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting import batching
-from jupyter_gpu.fitting.batching import Chunk, fingerprint
+from jupyter_gpu.fitting.batching import Chunk, Ragged, fingerprint
 from jupyter_gpu.fitting.microbatch.job import ChunkRun, Extension, Job
 from jupyter_gpu.fitting.microbatch.joining import join
-from jupyter_gpu.fitting.utils import graph, internals, modes, tolerances
+from jupyter_gpu.fitting.utils import graph, internals, modes, subclasses, tolerances
 from jupyter_gpu.fitting.utils.errors import CannotSplit, mark_unrecoverable
 from jupyter_gpu.fitting.utils.interception import interception_disabled
 from jupyter_gpu.fitting.verify import Outdated
@@ -148,7 +148,7 @@ def _use_last(
 def _grad_outputs_for(job: Job, grad_outputs: dict[int, Tensor], chunk: Chunk) -> dict[int, Tensor]:
     return {
         index: batching.take(grad_output, out_dim, chunk)
-        if isinstance(out_dim := job.out_dims[index], int)
+        if isinstance(out_dim := job.out_dims[index], int | Ragged)
         else grad_output
         for index, grad_output in grad_outputs.items()
         if chunk.start == 0 or job.out_dims[index] != "same"
@@ -191,7 +191,7 @@ class _Derivative(Extension):
         self.inputs = [*job.inputs, *grad_outputs.values()]
         self.dims = [
             *job.dims,
-            *(out_dim if isinstance(out_dim, int) else None for out_dim in out_dims),
+            *(out_dim if isinstance(out_dim, int | Ragged) else None for out_dim in out_dims),
         ]
         dims = [None if key in done.leaves else job.dims[key] for key in sources]
         self.out_dims = ["total" if dim is None else dim for dim in dims]
@@ -250,7 +250,11 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        grad_outputs = {i: g for i, g in zip(ctx.indices, gradients, strict=True) if g is not None}
+        grad_outputs = {
+            i: subclasses.bare(g)
+            for i, g in zip(ctx.indices, gradients, strict=True)
+            if g is not None
+        }
         if not grad_outputs:
             return (None,) * (1 + ctx.count)
         done: Pass | None = ctx.done
@@ -307,8 +311,10 @@ class Gradients(graph.Sinks):
         for index, gradient in zip(positions, found, strict=True):
             if gradient is not None:
                 if index not in self.sums:
-                    self.sums[index] = torch.zeros_like(self._job.inputs[index])
-                batching.take(self.sums[index], self._job.dims[index], chunk).add_(gradient)
+                    self.sums[index] = torch.zeros_like(subclasses.bare(self._job.inputs[index]))
+                batching.add_to(
+                    self.sums[index], self._job.dims[index], chunk, subclasses.bare(gradient)
+                )
 
 
 def _add_to_leaf(sums: dict[int, Tensor], leaf: Tensor, gradient: Tensor) -> None:

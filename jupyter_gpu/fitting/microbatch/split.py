@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting import batching, capture, planning
-from jupyter_gpu.fitting.batching import Chunk, Formula, OutDim, Result, Term, evaluate, fingerprint
+from jupyter_gpu.fitting.batching import (
+    Chunk,
+    Collector,
+    Formula,
+    OutDim,
+    Result,
+    evaluate,
+    fingerprint,
+)
 from jupyter_gpu.fitting.capture import Call, Snapshot
 from jupyter_gpu.fitting.microbatch.context import Context
 from jupyter_gpu.fitting.microbatch.job import ChunkRun, Job
@@ -44,8 +52,10 @@ class Split(Job):
         self._rng_state: dict[Chunk, RngState] = {}
         self._path = Path(plan.spec.reads)
         # The user's code may read anything, so its first micro-batch is traced in every step.
-        self._traced = plan.chunks[0] if call.anatomy.has_users_code else None
-        self._is_compared = plan.spec.serial == call.serial
+        traced = plan.chunks if plan.spec.is_ragged else plan.chunks[:1]
+        self._traced = set(traced if call.anatomy.has_users_code else ())
+        self._compared = {plan.chunks[0]} if plan.spec.serial == call.serial else set()
+        self.figures: dict[int, Tensor] = {}  # those of the first micro-batch, by their leaf
         self._state: dict[tuple[int, str], object] = {}
         self._first: Result | None = None  # without its tensors
         self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
@@ -69,18 +79,18 @@ class Split(Job):
         rng_state.restore()  # also in the first pass: see Call.has_cudnn_dropout
         if spec.shares_a_draw:
             call.rng_state.restore(torch.default_generator)
-        compares = chunk == self._traced and not self._is_compared
-        is_eager = spec.terms or chunk == self._traced
+        compares = chunk in self._traced and chunk not in self._compared
+        is_eager = spec.terms or spec.has_head or chunk in self._traced
         eager: AbstractContextManager[Any] = modes.uncompiled() if is_eager else nullcontext()
         with call.settings.applied(), eager, on_a_chunk(Outdated):
             if compares and self.plan.strategy is Strategy.NONE:
-                result = self._compared(inputs, chunk)
+                result = self._compare(inputs, chunk)
             else:
                 if compares:
                     with call.aside(), torch.autograd.graph.saved_tensors_hooks(id, torch.empty):
-                        self._compared(inputs, chunk)
+                        self._compare(inputs, chunk)
                 with self._context.surroundings(call, self.plan), self._following():
-                    result = evaluate(call, inputs, _computed if spec.terms else None)
+                    result = evaluate(call, inputs, Collector(spec.figures) if spec.terms else None)
         if rng_state.moved(host_only=True):
             raise Outdated
         self._check_writes(before)
@@ -91,14 +101,13 @@ class Split(Job):
         outputs += [part for term in result.terms for part in (term.total, term.divisor)]
         return outputs + [buffer * (chunk.size / chunk.samples) for buffer in self._statistics]
 
-    def _compared(self, inputs: list[Any], chunk: Chunk) -> Result:
-        digests = self.spec.checked[chunk.size]
+    def _compare(self, inputs: list[Any], chunk: Chunk) -> Result:
         with (
             self._context.surroundings(self.call, replace(self.plan, strategy=Strategy.NONE)),
-            compared(self.call, inputs, self._path, digests) as tracing,
+            compared(self.call, inputs, self._path, self.spec, chunk.size) as tracing,
         ):
-            result = evaluate(self.call, inputs, tracing.loss)
-        self._is_compared = True
+            result = evaluate(self.call, inputs, tracing)
+        self._compared.add(chunk)
         return result
 
     def _following(self) -> AbstractContextManager[Any]:
@@ -141,6 +150,8 @@ class Split(Job):
 
     def _check(self, result: Result) -> None:
         out_dims = self.spec.out_dims
+        if result.makers() != self.spec.makers:
+            raise Outdated
         if self._first is None:
             leaves = [None if isinstance(x, Tensor) else x for x in result.leaves]
             terms = [term._replace(total=None, divisor=None) for term in result.terms]  # type: ignore[arg-type]
@@ -149,6 +160,10 @@ class Split(Job):
                 result.formulas(),
             )
             self._kept = [i for i, x in enumerate(leaves) if x is None and not self._formulas[i]]
+            for index in (i for i, formula in enumerate(self._formulas) if formula):
+                with internals.as_plain_tensors():
+                    leaf = result.leaves[index]
+                    self.figures[index] = leaf.detach().requires_grad_(leaf.requires_grad)
             kept: list[Any] = [out_dims[index] for index in self._kept if index < len(out_dims)]
             extra: list[OutDim] = ["total"] * (2 * len(terms) + len(self._statistics))
             self.out_dims = kept + extra
@@ -172,8 +187,16 @@ class Split(Job):
         return known if known is not None or self.spec.float16 else 1 / self.plan.batch_size
 
     def differentiated(self, grad_outputs: dict[int, Tensor]) -> None:
-        if self.spec.terms == 1:
-            self.note_grad_outputs(grad_outputs, self.output_count)
+        if self.spec.terms:
+            self.site.one_pass.note_terms(max(grad_outputs) >= self.output_count)
+        if self.total is not None:
+            self.note_grad_outputs(grad_outputs, self.total)
+
+    @property
+    def total(self) -> int | None:
+        """The output that the backward is expected to start from, if that is a term's."""
+        term = self.spec.main_term if self.site.one_pass.uses_terms else None
+        return None if term is None else self.output_count + 2 * term
 
     def note_grad_outputs(self, grad_outputs: dict[int, Tensor], total: int) -> bool:
         alone = list(grad_outputs) == [total] and not torch.is_grad_enabled()
@@ -190,28 +213,44 @@ class Split(Job):
     def record(self) -> None:
         planning.ran_split(self._context.journal, self.call, self.site, self.plan, self.drew)
 
-    def assemble(self, output: Callable[[int], Tensor]) -> Any:
-        """The call's result, around the job's outputs."""
-        assert self._first
-        leaves, first = list(self._first.leaves), self.output_count
-        for index, position in enumerate(self._kept):
-            leaves[position] = output(index)
+    def figure(self, position: int, output: Callable[[int], Tensor]) -> Tensor:
+        """That leaf of the result, from the job's outputs."""
+        formula = self._formulas[position]
+        assert self._first and formula
+        first = self.output_count
         terms = [
-            Term(output(first + 2 * i), output(first + 2 * i + 1), term.mean, term.dtype)
+            term._replace(total=output(first + 2 * i), divisor=output(first + 2 * i + 1))
             for i, term in enumerate(self._first.terms)
         ]
-        for position, formula in enumerate(self._formulas):
-            if formula:
-                leaves[position] = formula.evaluate(terms, self.inputs)
-        return pytree.build(self._first.spec, leaves)
+        with self.call.settings._replace(autocast=()).applied():
+            found: Tensor = formula.evaluate(terms, self.inputs)
+        return found
 
-    def outputs_in(self, result: Any) -> list[Tensor] | None:
-        """The job's outputs in the result of a whole call, unless that is of another kind."""
+    def assemble(self, output: Callable[[int], Tensor], figure: Callable[[int], Tensor]) -> Any:
+        """The call's result, around the job's outputs and its figures."""
         assert self._first
-        found = pytree.Tree(result)
-        if pytree.same(found.spec, self._first.spec):
-            return [found.leaves[position] for position in self._kept]
-        return None
+        leaves = list(self._first.leaves)
+        for index, position in enumerate(self._kept):
+            leaves[position] = output(index)
+        for position in self.figures:
+            leaves[position] = figure(position)
+        with self.call.settings.applied():
+            return batching.handed_back(self.call, pytree.build(self._first.spec, leaves))
+
+    def outputs_in(self, result: Any) -> tuple[list[Tensor], dict[int, Tensor]] | None:
+        """The outputs and figures in the result of a whole call, unless that is of another kind."""
+        assert self._first
+        found = batching.taken_apart(result)
+        if not pytree.same(found.spec, self._first.spec):
+            return None
+        return [found.leaves[i] for i in self._kept], {i: found.leaves[i] for i in self.figures}
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether its result can be made of placeholders."""
+        assert self._first
+        is_bare = all(isinstance(maker, batching.Template) for maker in self.spec.makers)
+        return is_bare and getattr(self._first.spec, "kind", None) is not batching.Filled
 
     def pause(self) -> None:
         """After the first micro-batch has run ahead: notes what the others must find unchanged."""
@@ -310,7 +349,3 @@ class Split(Job):
             context.pager.start()
             with self.metered():
                 return attempt()
-
-
-def _computed(options: dict[str, Any], by_class: bool, compute: Callable[[], Term]) -> Term:
-    return compute()

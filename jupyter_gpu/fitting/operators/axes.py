@@ -248,6 +248,48 @@ def _product(use: Use) -> Iterator[Axis]:
         yield _axis(use, dim, **dims)
 
 
+@_rule("linear")
+def _linear(use: Use) -> Iterator[Axis]:
+    last = _rank(use, "input") - 1
+    yield from (_axis(use, dim, input=dim) for dim in range(last))
+    yield _axis(use, last, weight=0, bias=0)
+
+
+@_rule("matmul")
+def _matmul(use: Use) -> Iterator[Axis]:
+    whole = use.results[0].shape
+    for dim in range(len(whole) - 2):
+        yield Axis(tuple(_broadcast(t.shape, whole, dim) for _, t in use.operands), (dim,))
+    yield _axis(use, len(whole) - 2, input=_rank(use, "input") - 2)
+    yield _axis(use, len(whole) - 1, other=_rank(use, "other") - 1)
+
+
+@_rule("einsum")
+def _einsum(use: Use) -> Iterator[Axis]:
+    def names(text: str, rank: int) -> list[str | int]:
+        before, dots, after = text.partition("...")
+        return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+
+    given, _, result = use.given["equation"].replace(" ", "").partition("->")
+    shapes = [tensor.shape for _, tensor in use.operands]
+    named = [names(text, len(x)) for text, x in zip(given.split(","), shapes, strict=True)]
+    whole = use.results[0].shape
+    for dim, name in enumerate(names(result, len(whole))):
+        if all(own.count(name) < 2 for own in named):
+            places = [own.index(name) if name in own else None for own in named]
+            pairs = zip(places, shapes, strict=True)
+            yield Axis(
+                tuple(i if i is not None and x[i] == whole[dim] else None for i, x in pairs), (dim,)
+            )
+
+
+@_rule("by_rows")
+def _by_rows(use: Use) -> Iterator[Axis]:
+    """Its `rows` and its results begin with the same `rank` dimensions, or it adds up over those."""
+    for dim in range(use.given["rank"]):
+        yield _axis(use, dim if use.results[0].shape else SUMMED, rows=dim)
+
+
 @_rule("_cdist_forward _euclidean_dist")
 def _distances(use: Use) -> Iterator[Axis]:
     whole = use.results[0].shape
@@ -267,7 +309,7 @@ def _convolution_backward(use: Use) -> Iterator[Axis]:
     yield _axis(use, [*outs, SUMMED, SUMMED], grad_output=0, input=0)
 
 
-@_rule("native_group_norm grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")
+@_rule("native_group_norm instance_norm grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")
 def _by_sample(use: Use) -> Iterator[Axis]:
     yield _axis(use, 0, input=0, self=0, grid=0)
 
@@ -283,6 +325,18 @@ def _batch_norm(use: Use) -> Iterator[Axis]:
     """In training this is no true axis. Its private results keep it from being run in tiles."""
     rank = 1 if use.given["training"] else _rank(use, "input")
     return (_axis(use, [dim], input=dim) for dim in range(rank) if dim != 1)
+
+
+@_rule("native_batch_norm_backward cudnn_batch_norm_backward")
+def _batch_norm_backward(use: Use) -> Iterator[Axis]:
+    """By channel. cuDNN's reserve, which has a layout of its own, is empty in the usual one."""
+    reserve = use.given.get("reserveSpace")
+    if reserve is None or 0 in reserve.shape:
+        channels = (use.given["input"].shape[1],)
+        ins = (
+            1 if len(t.shape) > 1 else 0 if t.shape == channels else None for _, t in use.operands
+        )
+        yield Axis(tuple(ins), tuple(int(len(result.shape) > 1) for result in use.results))
 
 
 @_rule("embedding")

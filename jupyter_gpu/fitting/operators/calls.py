@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -104,7 +104,20 @@ def on_meta(func: Any, given: dict[str, Any]) -> Any:
         size = tensor.storage_offset() * tensor.element_size() + extent_in_bytes(tensor)
         return internals.alias(torch.UntypedStorage(size, device=_META), tensor)
 
+    if operator_of(func).name == "index" and "indices" in given:
+        given = given | {"indices": [*_without_masks(given["indices"])]}
     return call_with(func, given | ({"device": _META} if "device" in given else {}), like)
+
+
+def _without_masks(indices: list[Tensor | None]) -> Iterator[Tensor | None]:
+    """Only the mask's values decide the shape of a boolean index, and those may be at hand."""
+    for index in indices:
+        if index is not None and index.dtype == torch.bool and internals.storage_of(index).nbytes():
+            yield from [
+                torch.empty(int(index.count_nonzero()), dtype=torch.int64, device=_META)
+            ] * index.dim()
+        else:
+            yield index
 
 
 def bytes_of_results(func: Any, given: dict[str, Any]) -> int | None:

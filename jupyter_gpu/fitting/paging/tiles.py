@@ -147,7 +147,8 @@ class Oversized:
             dim, whole = next(pieces)
             if dim is None:
                 return cast(Tensor, whole)
-            return self._on_device(tensor, self._readable(tensor).narrow(dim, start, size))
+            part = self._on_device(tensor, self._readable(tensor).narrow(dim, start, size))
+            return part.contiguous() if self._operator.name.startswith("cudnn_") else part
 
         return results_in(call_with(self._func, given, piece))
 

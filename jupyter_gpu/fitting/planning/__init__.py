@@ -5,15 +5,17 @@ Each model has a `Site` for each of its uses, which holds:
     memory    the room, and what the OOMs have shown about the need
     proofs    whether it can be split, by the signature of the inputs
     trial     whether its forward can be run again in the backward
+    recomputation  the same for its blocks, and how many of them have to be
     one_pass  whether the loss is one that saves the second forward
 
 From those the `Planner` makes a `Plan`:
 
     if the call is proven to split:
-        Plain if it is expected to fit, or else MicroBatch with the fewest chunks that are
+        Plain or Tiled if it is expected to fit, or else MicroBatch with the fewest chunks that are
         at the smallest size: checkpoint within each micro-batch, and page what is still too much
     else:
-        Paged; if the host has no room for that, Checkpoint most blocks, and then all but one
+        Tiled, if it has logits; if that is too little, Checkpoint most blocks, and then all but one
+        Paged, if its blocks cannot be run again
 
 The room comes from CUDA. Elsewhere it comes from the pager, or from the error's text and what the
 failed attempt freed. The need is linear in the number of the inputs' elements, so that one long
@@ -47,6 +49,7 @@ from jupyter_gpu.fitting.planning.plans import (
     Plain,
     Plan,
     Strategy,
+    Tiled,
     strategy_of,
 )
 from jupyter_gpu.fitting.planning.site import Site
@@ -66,6 +69,7 @@ __all__ = [
     "Site",
     "SpillGuard",
     "Strategy",
+    "Tiled",
     "Use",
     "empty_cache",
     "exhausted",

@@ -13,6 +13,12 @@ WORTH_GROWING = 1.15
 _HEADROOM = 0.98  # for what the estimate misses
 _FIRST_LOOK = 8  # calls until the first look for memory that has come back
 _LAST_LOOK = 512
+_LARGEST_TILE = 1 << 31
+
+
+def tile_budget(room: int | None) -> int:
+    """The bytes for one tile of logits, with its temporaries."""
+    return _LARGEST_TILE // 8 if room is None else min(max(room, 0) // 5, _LARGEST_TILE)
 
 
 @dataclass
@@ -96,6 +102,11 @@ class MemoryModel:
         need = self.need(cost, work, counted) + (0 if counted else cost.outputs * work)
         fits = need <= self.usable(counted) + self.old_gradients
         return fits and work < self.too_big and work <= self.ceiling
+
+    def fits_in_tiles(self, cost: Cost, work: int, counted: bool) -> bool:
+        """The cost is without the logits, so the work that has failed with them says nothing."""
+        beside = 0 if counted else cost.outputs * work + tile_budget(self.room)
+        return self.need(cost, work, counted) + beside <= self.usable(counted)
 
     def outputs_crowd(self, cost: Cost, work: int, share: float) -> bool:
         return self.room is not None and cost.outputs * work > share * self.room

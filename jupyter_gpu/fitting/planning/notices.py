@@ -10,6 +10,7 @@ from jupyter_gpu.fitting.planning.plans import (
     Paged,
     Plan,
     Strategy,
+    Tiled,
     Whole,
     strategy_of,
 )
@@ -38,7 +39,9 @@ _ADVICE = {
 
 
 def _method(plan: Plan) -> Method:
-    return "offload" if isinstance(plan, Paged) else _METHODS[strategy_of(plan)]
+    if isinstance(plan, Paged) or (isinstance(plan, Checkpoint) and plan.trial):
+        return "offload"
+    return "recompute" if isinstance(plan, Tiled) else _METHODS[strategy_of(plan)]
 
 
 def ran_split(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: bool) -> None:
@@ -57,6 +60,8 @@ def announce(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: b
     count, training = len(plan.chunks), call.settings.grad
     head = f"batch {plan.batch_size}" if training else f"evaluation batch {plan.batch_size}"
     head += ", as asked" if plan.size == site.asked else " does not fit"
+    if call.part_of:
+        head = f"{call.part_of} is not split, but its {call.name} is, for batch {plan.batch_size}"
     how = product(plan.batch_size, count, plan.size)
     if count == 1:
         how = f"{call.name} is recomputed in the backward"
@@ -73,20 +78,31 @@ def _announce_parts(journal: Journal, model: str) -> None:
     journal.tell(model, f"{model} has hooks or an iterator, and must run once: {how}")
 
 
-def ran_whole(journal: Journal, call: Call, plan: Paged | Checkpoint | Offload) -> None:
+def ran_whole(journal: Journal, call: Call, plan: Paged | Tiled | Checkpoint | Offload) -> None:
     method, training = _method(plan), call.settings.grad
     journal.ran(call.name, training, method)
     head = f"{call.name} is not split, since {plan.why}"
     if call.within:
         _announce_parts(journal, call.within)
+    if isinstance(plan, Tiled):
+        same = "same gradient" if training else "same outputs"
+        return journal.tell(
+            (call.name, "tiles"),
+            f"the logits of {call.name} do not fit: they are computed a few tokens at a time, {same}",
+        )
+    if isinstance(plan, Checkpoint) and plan.trial:
+        return None
     if isinstance(plan, Paged):
         if not call.within and plan.why.reason is not Reason.ON_TRIAL:
             journal.will_page((call.name, training), head)
-        return
+        return None
+    cost = _COSTS[method]
+    if isinstance(plan, Checkpoint) and plan.by_call:
+        cost = "each call runs once more in the backward"
     if redrawn := isinstance(plan, Checkpoint) and call.has_cudnn_dropout():
         journal.differs("random draws")
-    text = f"{head}: {_COSTS[method]}, same gradient" + " but for the random draws" * redrawn
-    journal.tell((call.name, training), text, 4 ** list(_COSTS).index(method))
+    text = f"{head}: {cost}, same gradient" + " but for the random draws" * redrawn
+    return journal.tell((call.name, training), text, 4 ** list(_COSTS).index(method))
 
 
 def obstacle(error: BaseException) -> str | None:

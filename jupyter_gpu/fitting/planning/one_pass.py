@@ -25,7 +25,15 @@ class OnePass:
 
     defer: Use = Use.OFF
     early: Use = Use.OFF
+    _terms_unused: bool = False  # the last backward passed by the losses that the model computed
     _grad_output: Tensor | None = None  # what the loss's total got in the last backward
+
+    @property
+    def uses_terms(self) -> bool:
+        return not self._terms_unused or self.defer is Use.NEVER
+
+    def note_terms(self, used: bool) -> None:
+        self._terms_unused = not used
 
     def _set_early(self, on: bool) -> None:
         if self.early is not Use.NEVER:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from jupyter_gpu.fitting.batching import head_shapes
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.paging import Pager
 from jupyter_gpu.fitting.planning import memory
 from jupyter_gpu.fitting.planning.budget import Budget, is_over_budget
 from jupyter_gpu.fitting.planning.leftovers import Leftovers
 from jupyter_gpu.fitting.planning.memory import Shortage
-from jupyter_gpu.fitting.planning.memory_model import WORTH_GROWING, MemoryModel
+from jupyter_gpu.fitting.planning.memory_model import WORTH_GROWING, MemoryModel, tile_budget
 from jupyter_gpu.fitting.planning.plans import (
     PLAIN,
     Checkpoint,
@@ -27,6 +29,7 @@ from jupyter_gpu.fitting.planning.plans import (
     Plain,
     Plan,
     Role,
+    Tiled,
 )
 from jupyter_gpu.fitting.planning.site import Site
 from jupyter_gpu.fitting.planning.trial import CHANGES
@@ -39,8 +42,6 @@ from jupyter_gpu.fitting.verify import Hollowing, Outdated, Proof, digests_now, 
 _KEPT_AT_FIRST = 0.3  # of the layers; the second stage of checkpointing keeps the last block only
 _SAFELY_SMALLER = 0.6  # of the work that did not fit, where there is no estimate
 _MOST_REMEMBERED = 256
-# The stages for a call that cannot be split. Blocks are recomputed only if the host is full too.
-_BY_BLOCKS: list[Any] = [functools.partial(Checkpoint, kept=_KEPT_AT_FIRST), Checkpoint]
 
 
 class Remembered(NamedTuple):
@@ -64,7 +65,7 @@ class Planner:
     ) -> None:
         self._pager, self._journal = pager, journal
         self.state_is_paged = False  # an optimizer's, which then leaves its room to the model
-        self._micro_batch, self._exact = micro_batch, exact
+        self.micro_batch, self.exact = micro_batch, exact
         self._budget, self._remembered = budget, remembered
         self._sites: dict[Hashable, Site] = {}
         self.leftovers = Leftovers()
@@ -80,7 +81,7 @@ class Planner:
             if known and self._was_starved(call, known.memory):
                 log.debug("%s has more room than in the last run, so it starts afresh", call.name)
                 known = None
-            site = known.lessons() if known else Site(self._micro_batch)
+            site = known.lessons() if known else Site(self.micro_batch)
             sites[key] = self._sites[build] = site
         return site
 
@@ -95,6 +96,7 @@ class Planner:
         kept = self._remembered.sites
         for build, site in self._sites.items():
             kept.pop(build, None)
+            site.trial.cannot_page()  # which lets go of a batch
             if site.memory.room is not None and not (site.gave_up or refused):
                 kept[build] = site.lessons()
         for oldest in list(kept)[:-_MOST_REMEMBERED]:
@@ -109,12 +111,24 @@ class Planner:
                 enough = model.enough(site.proofs.costs())
                 site.grow(memory.larger_room(call.shares(), model.room, enough))
 
-    def was_paged(self, site: Site, work: int, shortfall: int, blame: bool) -> None:
-        """A whole call got through by paging. Without `blame`, others took room too."""
+    def budget_tiles(self, call: Call) -> bool:
+        """Returns whether its logits are to be computed in tiles: once any model is short of memory."""
+        rooms = [s.memory.room for s in self._sites.values() if s.memory.too_big < math.inf]
+        if rooms:
+            devices = call.devices() or {torch.device("cpu")}
+            room = min(filter(None, rooms), default=None) or self._pager.room(devices, False)
+            call.tile_budget = tile_budget(room)
+        return bool(rooms and head_shapes(call.weights))
+
+    def was_paged(
+        self, site: Site, plan: Plan, work: int, shortfall: int, calls: int, blame: bool
+    ) -> None:
+        """One of that many whole calls got through by paging. Without `blame`, others took room too."""
         log.debug("A step lacked %d bytes", shortfall)
         if not self.state_is_paged or shortfall > self._pager.state_bytes():
             site.memory.did_not_fit_plainly(work)
             site.memory.is_stale = True
+            site.whole_was_paged(plan, work, shortfall, calls)
             if blame:
                 site.memory.ceiling = min(site.memory.ceiling, work * 0.999)
 
@@ -156,7 +170,7 @@ class Planner:
         if len(spec.cost.shares) > 1 and not call.anatomy.shares:
             call.anatomy.shares = spec.cost.shares
             site.memory.found_room(site.memory.room and memory.queried_room(call.shares()))
-        if self._exact and (spec.batchnorm or spec.random):
+        if self.exact and (spec.batchnorm or spec.random):
             raise CannotSplit(Reason.EXACT)
         return spec
 
@@ -164,6 +178,7 @@ class Planner:
         is_whole = site.trial.has_failed or site.proofs.is_refuted(call)
         if site.memory.is_stale and (site.memory.room is None or not is_whole):
             self._measure(call, site.memory)
+        self.budget_tiles(call)
         found: Proof | Why = Why(Reason.MODEL, CHANGES)
         if not site.trial.has_failed:
             found = site.proofs.find(call, functools.partial(self._prove, call, site))
@@ -179,16 +194,42 @@ class Planner:
         asked = site.asked is not None and max(first, default=0) > site.asked
         if work < site.memory.too_big * _SAFELY_SMALLER and not (hints.lean or asked):
             return PLAIN
-        redraws = self._exact and call.has_cudnn_dropout()
-        repeats = call.settings.grad and not (
-            site.proofs.observation.effect or site.trial.has_failed or redraws
+        state, counted = site.recomputation, self._budget.counts(call.devices())
+        redraws = call.has_cudnn_dropout() and (self.exact or not (counted or site.stage))
+        repeats = call.settings.grad and not (site.trial.has_failed or redraws or state.has_failed)
+        repeats = repeats and not isinstance(call.module, nn.DataParallel)
+        if (
+            counted
+            and call.settings.grad
+            and (site.stage or not repeats or site.proofs.observation.effect)
+        ):
+            return Offload(why, work, last=True)
+        if site.memory.too_big == math.inf and not counted:  # a micro-batch size was asked for
+            return Paged(why, work, last=not repeats)
+        trial = repeats and not counted and state.is_on_trial(self._journal.steps)
+        if work < site.too_big_in_tiles and not trial and head_shapes(call.weights):
+            return Tiled(why, work)
+        if not repeats or state.has_failed:
+            return Paged(why, work, last=True)
+        by_call = state.by_call and not site.proofs.observation.effect
+        thorough, kept = state.is_thorough, _KEPT_AT_FIRST * (not state.is_thorough)
+        last = thorough and not (trial or counted)
+        return Checkpoint(
+            why, work, last, kept, by_call, thorough and not (trial or counted), trial
         )
-        stages = [Paged, *_BY_BLOCKS * repeats]
-        if self._budget.counts(call.devices()) and call.settings.grad:
-            stages = [*stages[1:], Offload]
-        stage = min(site.stage, len(stages) - 1)
-        plan: Plan = stages[stage](why, work, last=stage == len(stages) - 1)
-        return plan
+
+    def plan_part(self, call: Call, site: Site) -> MicroBatch | None:
+        """For a large part of a model that cannot be split, unless its blocks would do better."""
+        if site.memory.room is None:
+            site.memory.did_not_fit_plainly(call.work())
+            self._measure(call, site.memory)
+        spec = site.proofs.find(call, functools.partial(self._prove, call, site))
+        if isinstance(spec, Why) or not spec.linear or site.stage:
+            return None
+        count, work = spec.in_dims.samples(call.inputs()), call.work()
+        plan = site.split(spec, count, work, Role.REAL_OUTPUTS, True, False)
+        need = site.memory.need(spec.cost, work * plan.size / count, False)
+        return plan if need <= site.memory.usable(False) else None
 
     def _plan_split(self, call: Call, site: Site, hints: Hints, spec: Proof) -> Plan:
         work, trained, model = call.work(), call.settings.grad, site.memory
@@ -197,6 +238,13 @@ class Planner:
         whole = not hints.lean and count <= (site.asked or count)
         if whole and model.fits_plainly(spec.cost, work, counted):
             return PLAIN
+        if (
+            whole
+            and spec.has_head
+            and work < site.too_big_in_tiles
+            and model.fits_in_tiles(spec.cost, work, counted)
+        ):
+            return Tiled(Why(Reason.LOGITS), work)
         split = functools.partial(site.split, spec, count, work, hints.role, trained, counted)
         plan = split()
         if (
@@ -205,7 +253,7 @@ class Planner:
             and model.check_room(lambda room: memory.larger_room(call.shares(), room, 4 * room))
         ):
             plan = split()
-        if len(plan.chunks) == 1 and count > model.ceiling * count / work:
+        if len(plan.chunks) == 1 and work > model.ceiling:
             why = Reason.BATCHNORM if spec.batchnorm else Reason.SINGLE_SAMPLE
             return self._plan_whole(call, site, hints, Why(why))
         if trained and not (hints.lean or site.asked or site.trial.allows(call, spec)):
@@ -234,6 +282,7 @@ class Planner:
 
     def try_again(self, call: Call, site: Site) -> None:
         """After the backward of a paged call, which is bound to its arguments again."""
+        self.budget_tiles(call)
         with self._pager.metered():
             site.trial.rehearsed(call, digests_now(call, self._in_a_rehearsal(call, site)))
 

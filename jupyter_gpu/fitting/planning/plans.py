@@ -69,10 +69,18 @@ class Paged(Whole):
 
 
 @dataclass(frozen=True)
+class Tiled(Whole):
+    """It should fit once its logits are computed in tiles, as they are under every other plan too."""
+
+
+@dataclass(frozen=True)
 class Checkpoint(Whole):
     """Blocks of layers keep only their inputs, and are recomputed in the backward."""
 
     kept: float = 0  # the share of the layers, at the end, that keep their activations
+    by_call: bool = False  # the whole call is one block
+    splits_parts: bool = False  # a large part that can be split exactly is split instead
+    trial: bool = False  # the blocks keep their activations after all
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Offload(Whole):
     """Under a budget that is only counted: the saved activations wait in host memory."""
 
 
-Plan = Plain | MicroBatch | Paged | Checkpoint | Offload
+Plan = Plain | MicroBatch | Paged | Tiled | Checkpoint | Offload
 PLAIN = Plain()
 
 

@@ -25,11 +25,17 @@ class _Proven:
     works: tuple[int, int]
 
     def covers(self, call: Call, numbers: Hashable) -> bool:
+        if self.is_for_one_call(call):
+            return self.proof.serial == call.serial
         if self.numbers != numbers or self.proof.in_dims.samples(call.inputs()) != self.samples:
             return False
         if call.anatomy.has_users_code:
             return self.shapes == _shapes(call)
         return self.works[0] <= call.work() <= self.works[1]
+
+    def is_for_one_call(self, call: Call) -> bool:
+        is_unsure = self.proof.is_ragged and call.anatomy.has_users_code
+        return is_unsure or self.proof.in_dims.layout is not None
 
     @property
     def samples(self) -> int:
@@ -97,6 +103,7 @@ class Proofs:
             finding.why = refusal.why
             return refusal.why
         log.debug("%s can be split along %s", call.name, proof.in_dims.dims)
+        finding.proven = [old for old in finding.proven if not old.is_for_one_call(call)]
         self._add(finding, _Proven(proof, numbers, _shapes(call), (call.work(), call.work())))
         return proof
 

@@ -6,12 +6,21 @@ import functools
 import math
 from dataclasses import dataclass, field, replace
 
-from jupyter_gpu.fitting.batching import chunks_of, even_chunks
+from jupyter_gpu.fitting.batching import Template, chunks_of, even_chunks
 from jupyter_gpu.fitting.planning.memory import Shortage
-from jupyter_gpu.fitting.planning.memory_model import MemoryModel
+from jupyter_gpu.fitting.planning.memory_model import MemoryModel, tile_budget
 from jupyter_gpu.fitting.planning.one_pass import OnePass, Use
-from jupyter_gpu.fitting.planning.plans import MicroBatch, Role, Strategy, Whole
+from jupyter_gpu.fitting.planning.plans import (
+    Checkpoint,
+    MicroBatch,
+    Plan,
+    Role,
+    Strategy,
+    Tiled,
+    Whole,
+)
 from jupyter_gpu.fitting.planning.proofs import Proofs
+from jupyter_gpu.fitting.planning.recomputation import Recomputation
 from jupyter_gpu.fitting.planning.trial import Trial
 from jupyter_gpu.fitting.utils.errors import Reason
 from jupyter_gpu.fitting.utils.logs import log
@@ -20,6 +29,7 @@ from jupyter_gpu.fitting.verify import Proof
 _WITHIN_A_SPLIT = Strategy.NONE, Strategy.CHECKPOINT, Strategy.OFFLOAD
 _LEAST_FOR_BATCHNORM = 8  # with fewer, its statistics are too noisy to learn from
 _GUARDED_CALLS = 2
+_MUCH = 0.3  # of the room
 _MOST_LOSS_RETRIES = 2
 
 
@@ -37,6 +47,8 @@ class Site:
     offloads_outputs: bool = False
     one_pass: OnePass = field(default_factory=OnePass)
     proofs: Proofs = field(default_factory=Proofs)
+    recomputation: Recomputation = field(default_factory=Recomputation)
+    too_big_in_tiles: float = math.inf  # the least work that did not fit with its logits in tiles
     trial: Trial = field(default_factory=Trial)
     gave_up: bool = False
     needs_values: bool = False  # shapes alone did not do for its proof, so rehearsals are paged
@@ -57,8 +69,12 @@ class Site:
     def lessons(self) -> Site:
         """What is worth knowing at the start of another run of the cell."""
         site = Site(self.asked, replace(self.memory), self.stage, self.least, self.offloads_outputs)
+        site.recomputation, site.too_big_in_tiles = (
+            self.recomputation.lessons(),
+            self.too_big_in_tiles,
+        )
         site.trial.has_failed = self.trial.has_failed
-        site.proofs.observation.effect = self.proofs.observation.effect
+        site.proofs.observation.inherit(self.proofs.observation)
         return site
 
     def succeeded(self) -> None:
@@ -93,6 +109,17 @@ class Site:
         elif not plan.last:
             self.stage += 1
 
+    def whole_was_paged(self, plan: Plan, work: int, shortfall: int, calls: int) -> None:
+        """`calls` is the number of its own that wait for the same backward."""
+        if isinstance(plan, Whole):
+            self.too_big_in_tiles = min(self.too_big_in_tiles, work)
+        has_tried = isinstance(plan, Checkpoint) and not plan.trial
+        is_much = isinstance(plan, Whole) and shortfall > _MUCH * (self.memory.room or 0)
+        self.recomputation.lacked(has_tried or is_much, calls)
+
+    def has_inner_loss(self, spec: Proof) -> bool:
+        return bool(spec.terms) and self.one_pass.uses_terms
+
     def count_backward(self) -> int:
         self._backwards += 1
         return self._backwards
@@ -109,6 +136,7 @@ class Site:
     def grow(self, room: int) -> None:
         if factor := self.memory.grow(room):
             log.debug("The room has grown %.2f times, to %d bytes", factor, room)
+            self.too_big_in_tiles *= factor
             self.stage, self.offloads_outputs = max(0, self.stage - int(math.log2(factor))), False
 
     def split(
@@ -118,12 +146,16 @@ class Site:
         self.memory.calibrate(spec.cost, counted)
         size = functools.partial(self._largest_size, spec, count, work, trained, counted)
         offload = role is Role.MODEL and not counted
+        offload = offload and all(isinstance(maker, Template) for maker in spec.makers)
         crowd = self.memory.outputs_crowd(spec.cost, work, 0.5)
         if offload and not (self.offloads_outputs or crowd):  # only if it saves micro-batches
             kept, offloaded = (math.ceil(count / size(False, each)) for each in (False, True))
             offload = kept > max(offloaded + 1, 1.25 * offloaded)
-        early = self.one_pass.early is Use.ON and trained and spec.linear and spec.terms < 2
-        early = early and bool(spec.terms or self.one_pass.defer is Use.ON or offload)
+        early = self.one_pass.early is Use.ON and trained and spec.linear
+        if self.has_inner_loss(spec):
+            early = early and spec.main_term is not None
+        else:
+            early = early and (self.one_pass.defer is Use.ON or offload)
         early = early and size(True, offload) >= size(False, offload) / 2
         fitting, least = size(early, offload), self.least_for(spec)
         if self.asked is not None and self.asked <= fitting:
@@ -154,13 +186,15 @@ class Site:
         if counted:
             fit = model.usable(counted) / max(cost.saved * width, 1)
         else:
-            fused = bool(spec.terms or defer is Use.ON or (offload and defer is not Use.NEVER))
+            inner = self.has_inner_loss(spec)
+            fused = inner or defer is Use.ON or (offload and defer is not Use.NEVER)
             joined = 0 if offload else cost.outputs
             if trained and not fused:
                 # The loss's gradient: counted where a replay could not change its micro-batches.
                 joined += cost.main_output * (offload + (spec.random or spec.batchnorm))
             room = model.usable(counted) + (0 if early else model.old_gradients)
-            loss = 2 * cost.main_output if fused and not spec.terms else 0
+            room -= spec.has_head * tile_budget(model.room)
+            loss = 2 * cost.main_output if fused and not inner else 0
             each = (cost.peak + model.workspace + loss) * width
             fit = (room - cost.fixed - joined * work) / each
         return max(1, int(min(fit, model.ceiling / width, count)))
@@ -173,8 +207,13 @@ class Site:
         if isinstance(plan, Whole):
             if shortage.exact or not in_backward:
                 self.memory.found_room(shortage.room or self.memory.room)
-            self.stage += not plan.last
-            return not plan.last
+            self.too_big_in_tiles = min(self.too_big_in_tiles, plan.work)
+            if isinstance(plan, Checkpoint) and plan.trial:
+                self.recomputation.has_passed = True  # there is no room for a trial
+            elif isinstance(plan, Checkpoint):
+                self.stage += self.recomputation.is_thorough
+                self.recomputation.is_thorough = True
+            return isinstance(plan, Tiled) or not plan.last
         if len(plan.chunks) < plan.batch_size // self.least_for(plan.spec):
             self.memory.failed(plan.work * plan.size / plan.batch_size, shortage, in_backward)
             self.memory.did_not_fit_plainly(plan.work)

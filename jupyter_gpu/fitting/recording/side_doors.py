@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jupyter_gpu.fitting.microbatch import Lazy
 from jupyter_gpu.fitting.recording.tape import ModelCall, Ref, changes_in_place, closure, label_of
 from jupyter_gpu.fitting.utils import internals
+from jupyter_gpu.fitting.utils.placeholder import Lazy
 
 _DATA: Any = Tensor.data
 THROUGH_DATA = (_DATA.__get__, _DATA.__set__)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from jupyter_gpu.fitting.capture import Call
-from jupyter_gpu.fitting.microbatch import Lazy
 from jupyter_gpu.fitting.planning import PLAIN, MicroBatch, Plan, Site
 from jupyter_gpu.fitting.recording.holding import Held, Margin
-from jupyter_gpu.fitting.utils import host, internals, pytree, rng
+from jupyter_gpu.fitting.utils import host, internals, pytree, rng, subclasses
 from jupyter_gpu.fitting.utils.modes import Settings
+from jupyter_gpu.fitting.utils.placeholder import Lazy
 from jupyter_gpu.fitting.utils.rng import RngState
 
 _LABEL = "jupyter_gpu"
@@ -186,10 +186,25 @@ def label_of(tensor: Tensor) -> Ref | None:
         return None
     found = node.metadata.get((_LABEL, tensor.output_nr))  # type: ignore[attr-defined]
     if found is None:
-        return None
+        return _label_alias(tensor, node)
     if found[1] != internals.version(tensor):
         found[0].entry.flaw = "a tensor was changed in place, out of autograd's sight"
     return found[0]  # type: ignore[no-any-return]
+
+
+def _label_alias(tensor: Tensor, node: internals.Node) -> Ref | None:
+    """`as_subclass`, with which fastai and MONAI cast, passes no mode. It is recorded on sight."""
+    found = None
+    while found is None and type(node).__name__ == "AliasBackward0":
+        node, position = node.next_functions[0]
+        found = node.metadata.get((_LABEL, position))
+    if found is None or found[1] != internals.version(tensor):
+        return None
+    entry = Operation(subclasses.Dress(type(tensor)).make, (), {}, Margin())
+    entry.args, entry.inputs = ([found[0], dict(vars(tensor))],), [found[0]]
+    entry.outputs = [weakref.ref(tensor)]
+    _put_label(label := Ref(entry, 0), tensor)
+    return label
 
 
 def labels_on(node: internals.Node) -> list[Ref]:

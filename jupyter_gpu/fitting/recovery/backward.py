@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from jupyter_gpu.fitting import microbatch, recording
+from jupyter_gpu.fitting import recording
 from jupyter_gpu.fitting.microbatch import WantedLeaves
 from jupyter_gpu.fitting.planning import MicroBatch
 from jupyter_gpu.fitting.recording import Entry, Held, ModelCall, Operation, Ref, Tape, calls_in
 from jupyter_gpu.fitting.recovery import negligible, redo
 from jupyter_gpu.fitting.recovery.recovering import Recovery, Written
 from jupyter_gpu.fitting.runner import Runner
-from jupyter_gpu.fitting.utils import graph, internals, modes
+from jupyter_gpu.fitting.utils import graph, internals, modes, placeholder
 from jupyter_gpu.fitting.utils.errors import is_oom, mark_unrecoverable
 from jupyter_gpu.fitting.utils.logs import log
 
@@ -62,7 +62,7 @@ class Backward:
         inputs: Any,
     ) -> None:
         self._runner.settle()
-        roots = [tensors] if type(tensors) is Tensor else microbatch.materialize(_listed(tensors))
+        roots = [tensors] if type(tensors) is Tensor else placeholder.materialize(_listed(tensors))
         if not self._tape.calls or not all(isinstance(root, Tensor) for root in roots):
             real(roots, grad_outputs, retain, create, inputs=inputs)
             self._journal.steps += 1
@@ -71,7 +71,7 @@ class Backward:
         entries = recording.closure(sources)
         written = Written(entries)
         if inputs is not None:
-            inputs = microbatch.materialize(inputs)
+            inputs = placeholder.materialize(inputs)
             _examine(_listed(inputs))
         self._look_at_size(roots, entries)
         calls = calls_in(entries)
@@ -104,7 +104,7 @@ class Backward:
         if len(args) > len(_GRAD_OPTIONS) or isinstance(inputs, dict):
             return real(outputs, inputs, *args, **options)
         options |= dict(zip(_GRAD_OPTIONS, args, strict=False))
-        roots, wrt, options = microbatch.materialize((_listed(outputs), _listed(inputs), options))
+        roots, wrt, options = placeholder.materialize((_listed(outputs), _listed(inputs), options))
         if not self._tape.calls or not all(isinstance(tensor, Tensor) for tensor in roots + wrt):
             return real(roots, wrt, **options)
         create, retain = options.get("create_graph", False), options.get("retain_graph")
@@ -181,7 +181,9 @@ class Backward:
             self._runner.guard.backward_ended(calls)
         for call in calls:
             call.site.succeeded()
-            if isinstance(call.plan, MicroBatch) and not (call.plan.spec.terms or kept):
+            if isinstance(call.plan, MicroBatch) and not (
+                call.site.has_inner_loss(call.plan.spec) or kept
+            ):
                 call.site.one_pass.step_ended(lambda: redo.ends_in_known_loss(entries))
         for entry in entries:
             for _, hooks in entry.hooks:

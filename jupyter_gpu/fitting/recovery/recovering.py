@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from jupyter_gpu.fitting import planning, recording
-from jupyter_gpu.fitting.microbatch import Lazy
 from jupyter_gpu.fitting.planning import Shortage, is_over_budget
 from jupyter_gpu.fitting.recording import (
     Activations,
@@ -25,6 +24,7 @@ from jupyter_gpu.fitting.utils import graph, host, internals, modes
 from jupyter_gpu.fitting.utils.errors import forget, has_tag, is_oom, mark_unrecoverable, reason_of
 from jupyter_gpu.fitting.utils.journal import Where
 from jupyter_gpu.fitting.utils.logs import log
+from jupyter_gpu.fitting.utils.placeholder import Lazy
 from jupyter_gpu.oom import clear_frames
 
 _T = TypeVar("_T")

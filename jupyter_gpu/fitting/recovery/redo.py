@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import batching, microbatch, recording
+from jupyter_gpu.fitting import batching, recording
 from jupyter_gpu.fitting.planning import Hints, MicroBatch
 from jupyter_gpu.fitting.recording import Entry, Held, ModelCall, Operation, Ref
 from jupyter_gpu.fitting.runner import Runner
-from jupyter_gpu.fitting.utils import host, pytree, tolerances
+from jupyter_gpu.fitting.utils import host, placeholder, pytree, tolerances
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
 from jupyter_gpu.fitting.utils.rng import RngState
 from jupyter_gpu.patching import Undo
@@ -67,7 +67,7 @@ class Redo:
                         self._values.pop(source, None)
             self._runner.settle()
             found: list[Tensor] = [self._value(target) for target in targets]
-            found = microbatch.materialize(found) if real else found
+            found = placeholder.materialize(found) if real else found
         self._values.clear()
         return found
 
@@ -83,7 +83,7 @@ class Redo:
             self._runner.settle()
             stack.enter_context(call.aside())
             with (
-                call.bound_to(microbatch.materialize(self._filled(entry.leaves))),
+                call.bound_to(placeholder.materialize(self._filled(entry.leaves))),
                 call.settings.applied(),
             ):
                 plan = entry.plan if self.as_before else None
@@ -137,7 +137,7 @@ class Redo:
         """Gives the tensors that the user holds the values that the gradient will belong to."""
         for old, new in self._pairs:
             if not host.overlaps(old) and old.grad_fn is not None and not host.is_weight(old):
-                host.overwrite(old, microbatch.values_of(new))
+                host.overwrite(old, placeholder.values_of(new))
 
     def forget(self) -> None:
         self._pairs.clear()

@@ -45,6 +45,7 @@ class Reason(enum.Enum):
     EXACT = "--exact keeps BatchNorm and random draws on the whole batch"
     BATCHNORM = "BatchNorm would see fewer than 8 samples"
     OUTPUT_INSPECTED = "the gradient at one of its outputs is looked at"
+    LOGITS = "only its logits do not fit"
     ON_TRIAL = "it is still being checked"
     CHECK_FAILED = "a fault in jupyter_gpu stopped its check"  # says nothing about the model
 

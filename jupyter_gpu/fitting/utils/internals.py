@@ -6,7 +6,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -33,6 +33,8 @@ hooks_of = attrgetter(
 SET_GRAD_MODE = _C._set_grad_enabled
 no_torch_function = _C.DisableTorchFunction
 is_multithreaded = _C._is_multithreading_enabled
+# Where every spelling of these ends up, as a module and a name.
+EINSUM, PAD_PACKED = (torch._VF, "einsum"), (torch._VF, "_pad_packed_sequence")
 CHILDREN_KEY, TENSOR_KEYS = "_modules", ("_parameters", "_buffers")
 MODULE_KEYS = frozenset(vars(nn.Module()))
 
@@ -170,6 +172,11 @@ def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[A
     for saved in saved_by(node):
         with suppress(RuntimeError, AttributeError):
             saved.register_hooks(pack, unpack)
+
+
+def checkpoint_start() -> tuple[type, str]:
+    """The method that is handed, as its first argument, what a checkpoint is to run again."""
+    return sys.modules["torch.utils.checkpoint"]._CheckpointFrame, "__init__"
 
 
 def empty_checkpoints(
@@ -369,6 +376,15 @@ def as_plain_tensors() -> AbstractContextManager[None]:
     return _Plain()
 
 
+def subclasses_are_on() -> bool:
+    return bool(_C._is_torch_function_enabled())
+
+
+def with_subclasses() -> AbstractContextManager[None]:
+    """The backward of a subclass's loss runs within `as_plain_tensors`, and a replay must not."""
+    return nullcontext() if subclasses_are_on() else _C._EnableTorchFunction()
+
+
 def tensor_without_data(kind: type[_T], like: Tensor, device: torch.device, grad: bool) -> _T:
     make: Any = Tensor._make_wrapper_subclass
     made: _T = make(
@@ -408,6 +424,18 @@ def run_kernel(operator: Any, device: torch.device, /, *args: Any, **kwargs: Any
     """Past the dispatch modes, which then see the operators that the kernel itself calls."""
     keys = _C.DispatchKeySet(getattr(_C.DispatchKey, device.type.upper()))
     return operator.redispatch(keys, *args, **kwargs)
+
+
+def has_fused_attention(*args: Any, **options: Any) -> bool:
+    """For the arguments of `scaled_dot_product_attention`, as autocast will hand them on."""
+    kind = args[0].device.type
+    with no_modes(), torch.no_grad():
+        if torch.is_autocast_enabled(kind) and args[0].dtype != torch.float64:
+            cast = torch.get_autocast_dtype(kind)
+            args = tuple(
+                x.to(cast) if torch.is_tensor(x) and x.is_floating_point() else x for x in args
+            )
+        return kind not in ("cpu", "cuda") or torch._fused_sdp_choice(*args, **options) > 0
 
 
 def compiler_is_loaded() -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from jupyter_gpu.fitting.utils import internals
-from jupyter_gpu.patching import Replaced, Undo
+from jupyter_gpu.patching import Patched, Replaced, Undo
 
 
 class _Switched(Undo):
@@ -37,6 +37,11 @@ def one_thread() -> Undo:
 def inference(enabled: bool) -> AbstractContextManager[Any]:
     same = torch.is_inference_mode_enabled() == enabled
     return nullcontext() if same else torch.inference_mode(enabled)
+
+
+def own_graph() -> torch.autograd.graph.saved_tensors_hooks:
+    """For a graph that is used up at once, which no checkpoint or trace around it is to see."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 class Settings(NamedTuple):
@@ -100,6 +105,23 @@ def without_reentry() -> Undo:
 
     stand_in = SimpleNamespace(apply=apply)
     return Replaced([(vars(torch.utils.checkpoint), "CheckpointFunction", stand_in)])
+
+
+@contextmanager
+def also_when_recomputed(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enters the context now, and around the second run of each checkpoint that starts within it."""
+    owner, name = internals.checkpoint_start()
+    real = getattr(owner, name)
+
+    def start(frame: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def again(*inputs: Any) -> Any:
+            with context():
+                return function(*inputs)
+
+        return real(frame, again, *args, **kwargs)
+
+    with Patched([(owner, name, start)]), without_reentry(), context():
+        yield
 
 
 @contextmanager

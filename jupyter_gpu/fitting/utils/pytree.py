@@ -22,8 +22,18 @@ class Constant(NamedTuple):
     value: Any
 
 
+class Maker:
+    """Puts together a tensor that is more than its values."""
+
+    def make(self, parts: list[Any]) -> Tensor:
+        raise NotImplementedError
+
+
+Opener = Callable[[Tensor], tuple[Maker, list[Any]] | None]
+
+
 class Container(NamedTuple):
-    kind: Any
+    kind: Any  # a class, or a Maker
     keys: tuple[Any, ...] | None  # of a mapping
     items: tuple[TreeSpec, ...]
     names: tuple[str, ...]
@@ -37,9 +47,11 @@ TreeSpec = int | Constant | Container  # an int is a position in the leaves
 class Tree:
     """`leaves` holds each tensor once, and arrays and lists that may have one entry per sample."""
 
-    __slots__ = ("_positions", "containers", "has_cache", "leaves", "spec")
+    __slots__ = ("_opened", "_opener", "_positions", "containers", "has_cache", "leaves", "spec")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, opener: Opener | None = None) -> None:
+        """With an `opener`, the tensors that it knows are taken apart too."""
+        self._opener, self._opened = opener, dict[int, Any]()
         self.leaves: list[Any] = []
         self.containers: list[tuple[Any, Container]] = []
         self.has_cache = False  # a key-value cache with something in it
@@ -47,6 +59,12 @@ class Tree:
         self.spec = self._visit(value, 0, False)
 
     def _visit(self, value: Any, depth: int, in_cache: bool) -> TreeSpec:
+        if self._opener and isinstance(value, Tensor) and depth <= _DEEPEST:
+            if id(value) not in self._opened:
+                self._opened[id(value)] = self._opener(value)
+            if opened := self._opened[id(value)]:
+                parts = tuple([self._visit(part, depth + 1, in_cache) for part in opened[1]])
+                return Container(opened[0], None, parts, (), ())
         if isinstance(value, Tensor | np.ndarray) or _is_column(value):
             position = self._positions.setdefault(id(value), len(self.leaves))
             if position == len(self.leaves):
@@ -144,6 +162,8 @@ def build(spec: TreeSpec, leaves: list[Any], originals: dict[int, Any] | None = 
     if originals and id(spec) in originals:
         return originals[id(spec)]
     kind = spec.kind
+    if isinstance(kind, Maker):
+        return kind.make([build(item, leaves, originals) for item in spec.items])
     if issubclass(kind, tuple):
         items = [build(item, leaves, originals) for item in spec.items]
         made = kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
@@ -197,6 +217,13 @@ def outline(spec: TreeSpec) -> Any:
             return bool(spec.value == 0), bool(spec.value == 1)
         return (spec.value,) if isinstance(spec.value, bool | str) else type(spec.value)
     return spec.kind, spec.keys, tuple(map(outline, spec.items + spec.attributes))
+
+
+def containers(spec: TreeSpec) -> Iterator[Container]:
+    if isinstance(spec, Container):
+        yield spec
+        for inner in spec.items + spec.attributes:
+            yield from containers(inner)
 
 
 def numbers(spec: TreeSpec) -> Iterator[float]:

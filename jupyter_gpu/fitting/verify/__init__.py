@@ -17,8 +17,12 @@ Function is traced and followed like the forward. A gradient hook has no rule.
 Python may read one kind of value from the batch: whether any, or all, of some entries are true.
 The micro-batches are then told the whole batch's answer, and `reads.Path` checks it by their own.
 
+`entries` has the rules for a batch that is ragged, or becomes so through a boolean index. A sum or
+a mean over the batch that only leads to outputs is set apart like a loss, in a second rehearsal.
+
 A proof holds for one set of shapes, numbers and answers. Where the forward has code of the user's,
-which may read anything, the first micro-batch of every step is traced and compared as well.
+which may read anything, the first micro-batch of every step is traced and compared as well. If it
+is ragged too, each call is proven and each micro-batch compared.
 
 A replay runs in the backward, when the caller may have left a context that the forward reads, as
 Keras does with its training flag. So a paged step is rehearsed once more after its backward, and

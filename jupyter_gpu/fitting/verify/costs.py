@@ -23,7 +23,7 @@ def cost_of(call: Call, trace: Trace, following: Following, outputs: list[Value]
     """
     end, work = len(trace.nodes) + 1, call.work()
     forward = {index for index, node in enumerate(trace.nodes) if not node.in_backward}
-    made = [root for root in trace.roots if root.born in forward]
+    made = [root for root in trace.roots if root.born in forward and root.is_counted]
     growing = [root for root in made if root in following.growing]
     returned = {value.root for value in outputs}
     sizes = [w.numel() * w.element_size() for w in call.weights if w.requires_grad] or [0]

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 
-from jupyter_gpu.fitting.batching import InDims
+from jupyter_gpu.fitting.batching import InDim, InDims, Ragged, Span
 from jupyter_gpu.fitting.operators import BATCHNORM, PRIVATE, SUMMED, Axis, axes
 from jupyter_gpu.fitting.utils.errors import CannotSplit
+from jupyter_gpu.fitting.verify.entries import Entries
 from jupyter_gpu.fitting.verify.reads import Read
 from jupyter_gpu.fitting.verify.record import GRAD_INPUT, GRAD_OUTPUT, LOSS, READ, Node, Root, Value
-from jupyter_gpu.fitting.verify.shards import Kind, Shard, Sharding, possible_shards, through_view
+from jupyter_gpu.fitting.verify.shards import Kind, Shard, Sharding, Sizes, along, through_view
 from jupyter_gpu.fitting.verify.trace import Trace
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -21,6 +23,10 @@ MIXES = "it may mix the samples of a batch"
 _SHARED = Sharding(Kind.SHARED)
 _PLAIN = Kind.SHARED, Kind.NOISE, Kind.COUNTER
 _LINEAR = frozenset(["clone", "_to_copy", "neg", "sum", "mean", "mul", "mm", "bmm", "div"])
+_COPYING = frozenset(
+    ["clone", "_to_copy", "cat", "stack", "flip", "repeat", "index_select", "index"]
+)
+_COMBINED: dict[Kind, Any] = {Kind.ANY: max, Kind.ALL: min, Kind.PACKING: max}
 _OPPOSITE = {Kind.ANY: Kind.ALL, Kind.ALL: Kind.ANY}
 
 
@@ -30,16 +36,18 @@ class Following:
     def __init__(self, trace: Trace, in_dims: InDims, samples: int) -> None:
         self.samples, self.position = samples, 0
         self.reads: list[Read] = []
-        # By digest: each shape that such a node's operands have, and how they may be smaller.
-        self.forms: dict[int, list[tuple[Shapes, list[Dims]]]] = defaultdict(list)
+        self.sizes = Sizes(samples, dict(in_dims.layout.sizes) if in_dims.layout else {})
+        # By digest: each shape that such a node's operands have, how they may be smaller, and
+        # whether that is by any amount.
+        self.forms: dict[int, list[tuple[Shapes, list[Dims], bool]]] = defaultdict(list)
         self.growing: set[Root] = set()
         self.batchnorm: list[Root] = []  # the running means that it advances
         self.uses_batchnorm = False
         self.draws: set[bool] = set()  # for each draw, whether it is one number on the host
         self.draws_on_host = False
-        self._nodes = trace.nodes
+        self._nodes, self._entries, self._is_ragged = trace.nodes, Entries(self.sizes), False
         self._roots: dict[Root, Sharding] = {
-            value.root: Sharding(Kind.SAMPLES, frozenset([Shard(dim, 1)]))
+            value.root: _of_an_input(dim)
             for value, dim in zip(trace.inputs, in_dims.dims, strict=True)
             if value and dim is not None
         }
@@ -47,13 +55,15 @@ class Following:
     def run(self) -> Following:
         for self.position, node in enumerate(self._nodes):  # noqa: B020
             allowed = self._follow(node)
+            self._entries.writes.update(value.root for value in node.written)
             if node.digest is not None and not node.is_hidden:
-                self.forms[node.digest].append((shapes_of(node), allowed))
+                self.forms[node.digest].append((shapes_of(node), allowed, self._is_ragged))
         return self
 
     def without_the_trace(self) -> Following:
         """All that `allows` needs, for a proof to keep."""
         self._nodes, self._roots, self.growing, self.batchnorm = [], {}, set(), []
+        self._entries = Entries(self.sizes)
         return self
 
     def of(self, value: Value) -> Sharding:
@@ -68,25 +78,35 @@ class Following:
         if value.parent is None:
             return None if root.kind is Kind.SAMPLES else Sharding(root.kind)
         parent = self._derived(value.parent, root)
-        return parent and through_view(parent, value, self.samples)
+        return parent and through_view(parent, value, self.sizes)
 
     def _follow(self, node: Node) -> list[Dims]:
         """Returns the ways in which a micro-batch's operands may be smaller."""
         use = node.use
         if node.is_hidden:
+            grows = not use.operands or any(self._grows(value.root) for _, value in use.operands)
             for value in use.results:
-                if value.root not in self._roots and not node.is_view:
-                    self._set(value, Sharding(Kind.LOSS), grows=bool(value.shape))
+                if value.root.is_made and value.root not in self._roots and not node.is_view:
+                    self._set(value, Sharding(Kind.LOSS), grows=grows and bool(value.shape))
             return []
         if node.digest is None and node.is_view:
             return []
         given = [self.of(value) for _, value in use.operands]
         kinds = {sharding.kind for sharding in given}
+        self._is_ragged = any(sharding.is_ragged for sharding in given)
         if node.is_view:
             for value in use.results:
                 self.of(value)
             kept = [s for s in given[0].shards if self._survives(s, given[0].kind, use.results[0])]
             return [(shard.dim,) for shard in kept]
+        if moved := self._entries.follow(use, given):
+            for value, sharding in zip(use.results, moved.results, strict=True):
+                self._set(value, sharding)
+            self._note_draw(node, shared=False)
+            self._is_ragged |= any(sharding.is_ragged for sharding in moved.results)
+            return [tuple(moved.dims.get(name) if x.shape else None for name, x in use.operands)]
+        if use.name != READ and any(sharding.points_to for sharding in given):
+            return self._on_positions(node, given)
         if use.name in (READ, LOSS, GRAD_OUTPUT, GRAD_INPUT):
             return self._event(node, given)
         if not kinds <= {*_PLAIN, Kind.SAMPLES}:
@@ -100,11 +120,27 @@ class Following:
             return self._on_samples(node, given)
         return self._without_samples(node, given)
 
+    def _grows(self, root: Root) -> bool:
+        return root in self.growing or self._roots.get(root, _SHARED).kind is Kind.SAMPLES
+
+    def _on_positions(self, node: Node, given: list[Sharding]) -> list[Dims]:
+        """A micro-batch counts them from its own first entry, so they are not numbers."""
+        name = node.use.name
+        is_data = [key in ("self", "tensors", "other") for key, _ in node.use.operands]
+        targets = {
+            s.points_to for s, data in zip(given, is_data, strict=True) if data or s.points_to
+        }
+        compares = name in ("eq", "ne") and len(given) == 2
+        usable = all(s.kind in (*_PLAIN, Kind.SAMPLES) for s in given) and given[0].points_to
+        if len(targets) > 1 or not usable or not (compares or name in _COPYING):
+            raise CannotSplit(f"{MIXES} (in {name}, on positions in the batch)")
+        return self._on_samples(node, given, None if compares else targets.pop())
+
     def _survives(self, shard: Shard, kind: Kind, view: Value) -> bool:
-        moved = through_view(Sharding(kind, frozenset([shard])), view, self.samples)
+        moved = through_view(Sharding(kind, frozenset([shard])), view, self.sizes)
         return bool(moved and moved.shards)
 
-    def _lies_along(self, axis: Axis, span: int, given: list[Sharding]) -> bool:
+    def _lies_along(self, axis: Axis, span: Span, given: list[Sharding]) -> bool:
         for index, (dim, sharding) in enumerate(zip(axis.ins, given, strict=True)):
             if dim is None:
                 if sharding.kind in (Kind.SAMPLES, Kind.NOISE):  # a draw for all would differ too
@@ -115,7 +151,9 @@ class Following:
                 return False
         return True
 
-    def _on_samples(self, node: Node, given: list[Sharding]) -> list[Dims]:
+    def _on_samples(
+        self, node: Node, given: list[Sharding], points_to: Span | None = None
+    ) -> list[Dims]:
         use, known = node.use, axes(node.use)
         if known is None:
             raise CannotSplit(f"there is no rule for its operator {use.name}")
@@ -126,7 +164,11 @@ class Following:
         for value, dim in zip(use.results, axis.outs, strict=True):
             kind = {SUMMED: Kind.SUM, PRIVATE: Kind.PRIVATE}.get(dim, Kind.SAMPLES)
             shards = [Shard(dim, shard.span)] if dim >= 0 else []
-            self._set(value, Sharding(kind, frozenset(shards)), grows=dim >= 0 or "rnn" in use.name)
+            self._set(
+                value,
+                Sharding(kind, frozenset(shards), points_to),
+                grows=dim >= 0 or "rnn" in use.name,
+            )
         if use.name in BATCHNORM and use.given["training"]:
             self.uses_batchnorm = True
             self.batchnorm += [v.root for name, v in use.operands if name == "running_mean"]
@@ -142,10 +184,14 @@ class Following:
         use, kinds = node.use, {sharding.kind for sharding in given}
         first = use.results[0] if use.results else None
         counts = use.name == "arange" and not use.given.get("start")
-        if first and counts and use.given.get("step", 1) == 1 and first.shape == (self.samples,):
-            self._set(first, Sharding(Kind.COUNTER, frozenset([Shard(0, 1)])))
+        counted = self.sizes.counted(0, first.shape[0]) if first and counts else ()
+        if first and counted and use.given.get("step", 1) == 1:
+            self._set(first, Sharding(Kind.COUNTER, frozenset(counted)))
             return []
-        if first and use.name in ("_to_copy", "clone") and kinds == {Kind.COUNTER}:
+        copies = use.name in ("_to_copy", "clone")
+        if first and use.name == "repeat" and len(first.shape) == len(use.given["self"].shape):
+            copies = all(use.given["repeats"][shard.dim] == 1 for shard in given[0].shards)
+        if first and copies and kinds == {Kind.COUNTER}:
             self._set(first, given[0])
             return [(shard.dim,) for shard in given[0].shards]
         shared = bool(first and not first.shape and first.root.device == _CPU)
@@ -156,11 +202,12 @@ class Following:
         for axis in axes(use) or ():
             if not first or axis.outs[0] < 0 or axis.counter is not None:
                 continue
-            spans = {s.span for s in possible_shards(0, first.shape[axis.outs[0]], self.samples)}
+            spans = {s.span for s in self.sizes.possible(0, first.shape[axis.outs[0]])}
             spans |= {shard.span for sharding in given for shard in sharding.shards}
             for span in spans:
-                divides = not first.shape[axis.outs[0]] % (span * self.samples)
-                if divides and self._lies_along(axis, span, given):
+                if self.sizes.fits(first.shape[axis.outs[0]], span) and self._lies_along(
+                    axis, span, given
+                ):
                     allowed.append(axis.ins)
                     for shards, dim in zip(found, axis.outs, strict=True):
                         shards.update([Shard(dim, span)] if dim >= 0 else [])
@@ -190,7 +237,12 @@ class Following:
 
     def _event(self, node: Node, given: list[Sharding]) -> list[Dims]:
         use, kinds = node.use, {sharding.kind for sharding in given}
-        dims = tuple(min(s.shards).dim if s.kind is Kind.SAMPLES else None for s in given)
+        dims = tuple(
+            min(x.dim for x in s.shards)
+            if s.kind in (Kind.SAMPLES, Kind.PACKING) and s.shards
+            else None
+            for s in given
+        )
         if use.name == LOSS:
             return self._loss(node, given)
         if use.name == GRAD_OUTPUT:  # each micro-batch gives a part of a shared tensor's gradient
@@ -201,11 +253,11 @@ class Following:
                 raise CannotSplit("the backward of its custom Function mixes the samples")
         else:
             forced = use.given["forced"] and not node.in_backward
-            if not kinds <= {Kind.SHARED, Kind.COUNTER} and not (forced and kinds <= {*_OPPOSITE}):
+            free = {*_COMBINED} if forced else {Kind.LAST}
+            if not (kinds <= {Kind.SHARED, Kind.COUNTER} or kinds <= free):
                 raise CannotSplit("its forward takes a decision for the whole batch")
             if forced:
-                decisive = {Kind.ANY: True, Kind.ALL: False}.get(given[0].kind)
-                self.reads.append(Read(use.given["answer"], decisive))
+                self.reads.append(Read(use.given["answer"], _COMBINED.get(given[0].kind)))
         return [dims]
 
     def _loss(self, node: Node, given: list[Sharding]) -> list[Dims]:
@@ -217,7 +269,9 @@ class Following:
         ins: list[int | None] = []
         for name, value in use.operands:
             dim: int | None = shard.dim - len(scores.shape) + len(value.shape)
-            if by_class and name != "input":
+            if name == "shared":
+                dim = None
+            elif by_class and name != "input":
                 same = len(value.shape) == len(scores.shape)
                 dim = None if name == "weight" else shard.dim if same else max(0, shard.dim - 1)
             elif dim is not None and (dim < 0 or value.shape[dim] == 1):
@@ -242,6 +296,8 @@ class Following:
             return
         assert root.first
         before = self._roots.get(root, _SHARED)
+        if before.points_to or sharding.points_to:
+            raise CannotSplit(f"{MIXES} (in a write to positions in the batch)")
         if sharding.kind is Kind.LOSS and before.kind is Kind.LOSS:
             return
         kept = [
@@ -252,7 +308,7 @@ class Following:
         ]
         kinds = {before.kind, sharding.kind}
         if Kind.SAMPLES in kinds and kept and kinds <= {Kind.SAMPLES, Kind.SHARED, Kind.NOISE}:
-            self._roots[root] = Sharding(Kind.SAMPLES, frozenset(sorted(kept)[:1]))
+            self._roots[root] = Sharding(Kind.SAMPLES, frozenset(sorted(kept, key=str)[:1]))
         elif kinds <= set(_PLAIN):
             kind = Kind.NOISE if Kind.NOISE in kinds else Kind.SHARED
             self._roots[root] = Sharding(kind, frozenset(() if Kind.COUNTER in kinds else kept))
@@ -263,15 +319,25 @@ class Following:
         """Whether a micro-batch of that size has rightly run this node."""
         shapes = shapes_of(node)
         return any(
-            shapes == whole or any(shapes == self.scaled(whole, dims, size) for dims in allowed)
-            for whole, allowed in self.forms.get(node.digest or 0, ())
+            shapes == whole
+            or any(self.agree(shapes, whole, dims, size, is_ragged) for dims in allowed)
+            for whole, allowed, is_ragged in self.forms.get(node.digest or 0, ())
         )
 
-    def scaled(self, shapes: Shapes, dims: Dims, size: int) -> Shapes:
-        return tuple(
-            tuple(n // self.samples * size if i == dim else n for i, n in enumerate(shape))
-            for shape, dim in zip(shapes, dims, strict=True)
+    def agree(self, shapes: Shapes, whole: Shapes, dims: Dims, size: int, is_ragged: bool) -> bool:
+        """Whether the shapes are the whole batch's, but for those dimensions."""
+        return list(map(len, shapes)) == list(map(len, whole)) and all(
+            own == known if i != dim else is_ragged or own == known // self.samples * size
+            for shape, then, dim in zip(shapes, whole, dims, strict=True)
+            for i, (own, known) in enumerate(zip(shape, then, strict=True))
         )
+
+
+def _of_an_input(dim: InDim) -> Sharding:
+    if not isinstance(dim, Ragged):
+        return along(dim or 0, 1)
+    kind = Kind.PACKING if dim.packs else Kind.SAMPLES
+    return along(dim.dim, dim.entries, dim.points_to)._replace(kind=kind)
 
 
 _CPU = torch.device("cpu")

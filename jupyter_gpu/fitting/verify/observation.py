@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from jupyter_gpu.fitting.batching import rows_of
 from jupyter_gpu.fitting.capture import Call
-from jupyter_gpu.fitting.utils import internals, pytree
+from jupyter_gpu.fitting.utils import internals, pytree, subclasses
 from jupyter_gpu.fitting.verify.record import Root
 from jupyter_gpu.fitting.verify.rehearsal import has_survivors
 from jupyter_gpu.fitting.verify.trace import Trace
@@ -21,16 +22,22 @@ class Observation:
     def __init__(self) -> None:
         self.effect: str | None = None
         self.trace: Trace | None = None  # while the call runs
+        self._culprits: set[int] | None = set()  # None if any module may be one
         self._strays: list[Root] = []
 
     def run(self, call: Call, function: Callable[[], Any]) -> Any:
-        trace = self.trace = Trace(call.leaves, call.snapshot.covers, strict=False)
+        trace = self.trace = Trace(
+            call.leaves, call.snapshot.covers, strict=False, may_seed=call.anatomy.is_adapted
+        )
         try:
             with Tracing(trace).around():
                 result = function()
         finally:
             self.effect, self.trace = trace.effect, None
-        kept = pytree.Tree((result, list(call.snapshot.changes().values()), call.args, call.kwargs))
+            self._culprits = trace.culprits if trace.is_on else None
+        kept = pytree.Tree(
+            (result, list(call.snapshot.changes().values()), call.args, call.kwargs), _opened
+        )
         tensors = [*kept.leaves, *(buffer for _, buffer in call.snapshot.buffers_now())]
         with internals.no_torch_function():
             known = {
@@ -41,6 +48,14 @@ class Observation:
         ]
         return result
 
+    def acquits(self, module: nn.Module) -> bool:
+        """Whether no side effect was seen within this part of the model."""
+        return self._culprits is not None and id(module) not in self._culprits
+
+    def inherit(self, other: Observation) -> None:
+        """From an earlier run of the cell, whose modules may be gone."""
+        self.effect, self._culprits = other.effect, None if other.effect else set()
+
     def is_clean(self) -> bool:
         """Whether it is certain already that `conclude` will find nothing."""
         return not (self.effect or has_survivors(self._strays))
@@ -48,5 +63,15 @@ class Observation:
     def conclude(self) -> None:
         """Once the call's graph is gone, nothing that it made from the batch should be left."""
         strays, self._strays = self._strays, []
-        if not self.effect and has_survivors(strays):
-            self.effect = "its forward leaves a tensor outside the model"
+        if has_survivors(strays):
+            self._culprits = None
+            self.effect = self.effect or "its forward leaves a tensor outside the model"
+
+
+def _opened(tensor: Tensor) -> tuple[pytree.Maker, list[Any]] | None:
+    """What a result holds besides its own values."""
+    if rows := rows_of(tensor):
+        return pytree.Maker(), [operand.tensor for operand in rows.recipe.operands]
+    if subclasses.is_dressed(tensor):
+        return pytree.Maker(), [subclasses.bare(tensor), dict(vars(tensor))]
+    return None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from jupyter_gpu.fitting import batching
-from jupyter_gpu.fitting.batching import Chunk, ChunkSpec, InDims, OutDim
+from jupyter_gpu.fitting.batching import Chunk, ChunkSpec, InDims, OutDim, Ragged
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.utils import errors, pytree, tolerances
 from jupyter_gpu.fitting.utils.errors import (
@@ -42,13 +42,14 @@ class Proof(ChunkSpec):
     shares_a_draw: bool  # of torch's host generator, which every micro-batch must then repeat
     serial: int  # of that call
     was_hollow: bool  # some of its tensors had no room, and were only shapes
+    digests: frozenset[int] = field(repr=False)  # as `digests_now` gives them
     whole: _Whole = field(repr=False)
     checked: dict[int, frozenset[int]] = field(default_factory=dict)  # the digests, by size
 
     @property
-    def digests(self) -> frozenset[int]:
-        """Of the whole batch's operators."""
-        return frozenset(self.whole.following.forms)
+    def is_ragged(self) -> bool:
+        """Then sizes depend on values, and a branch on a size may go any way in any micro-batch."""
+        return bool(self.whole.following.sizes.entries)
 
     def check(self, call: Call, chunks: Iterable[Chunk]) -> None:
         """Rehearses a micro-batch of each size that is new. Raises CannotSplit or Outdated."""
@@ -60,14 +61,17 @@ class Proof(ChunkSpec):
     def _checked(self, call: Call, chunk: Chunk) -> frozenset[int]:
         following = self.whole.following
         inputs = batching.inputs_of(call.inputs(), self.in_dims.dims, chunk)
-        part = rehearse(call, inputs, Path(self.reads))
+        part = rehearse(call, inputs, Path(self.reads), figures=self.figures)
         nodes = [n for n in part.trace.nodes if n.digest is not None and not n.is_hidden]
         odd = [node.use.name for node in nodes if not following.allows(node, chunk.size)]
         shapes = tuple(leaf.shape for leaf in part.leaves if isinstance(leaf, Value))
+        is_ragged = any(isinstance(dim, Ragged) for dim in self.out_dims)
         if (
             odd
             or {node.digest for node in nodes} != following.forms.keys()
-            or shapes != following.scaled(self.whole.shapes, self.whole.dims, chunk.size)
+            or not following.agree(
+                shapes, self.whole.shapes, self.whole.dims, chunk.size, is_ragged
+            )
             or not pytree.same(part.outcome(), self.whole.outcome)
         ):
             log.debug("With %d samples, %s differs in %s", chunk.size, call.name, odd[:3])
@@ -102,28 +106,35 @@ def prove(call: Call, hollowing: Hollowing) -> Proof:
     """Raises CannotSplit, with the reason of the guess that got furthest."""
     leaves = call.inputs()
     extra = (None,) * (len(leaves) - len(call.leaves))
-    guesses = [InDims(in_dims.dims + extra) for in_dims in batching.likely_in_dims(call.leaves)]
+    ragged = batching.ragged_dims(call.spec, call.leaves)
+    regular = (in_dims.dims for in_dims in batching.likely_in_dims(call.leaves))
+    guesses = [InDims(dims + extra) for dims in (*regular, *ragged)]
     if not guesses:
         raise CannotSplit("its arguments have no batch dimension")
-    if any(type(tensor) is torch.Tensor and vars(tensor) for tensor in call.tensors):
-        raise CannotSplit("an input has attributes, which its slices would not have")
     with _as_a_verdict():
-        whole, reasons = _rehearse_whole(call, hollowing), []
-        for in_dims in guesses:
-            following = Following(whole.trace, in_dims, in_dims.samples(leaves))
-            try:
-                return _proof(call, whole, following.run(), in_dims)
-            except CannotSplit as refusal:
-                log.debug("%s cannot be split along %s: %s", call.name, in_dims.dims, refusal.why)
-                reasons.append((following.position, refusal.why))
+        first = _rehearse_whole(call, hollowing)
+        digests, reasons = _digests(first), []
+        for figures in dict.fromkeys([frozenset[int](), first.scalars]):
+            whole = _rehearse_whole(call, hollowing, figures) if figures else first
+            for in_dims in guesses:
+                following = Following(whole.trace, in_dims, in_dims.samples(leaves))
+                try:
+                    return _proof(call, whole, following.run(), in_dims, figures, digests)
+                except CannotSplit as refusal:
+                    log.debug(
+                        "%s cannot be split along %s: %s", call.name, in_dims.dims, refusal.why
+                    )
+                    reasons.append((following.position, refusal.why))
         raise CannotSplit(max(reasons, key=lambda reason: reason[0])[1])
 
 
-def _rehearse_whole(call: Call, hollowing: Hollowing) -> Rehearsal:
+def _rehearse_whole(
+    call: Call, hollowing: Hollowing, figures: frozenset[int] = frozenset()
+) -> Rehearsal:
     leaves = call.inputs()
     inputs = batching.inputs_of(leaves, [None] * len(leaves), Chunk(0, 1, 1))
     try:
-        return rehearse(call, inputs, hollowing=hollowing)
+        return rehearse(call, inputs, hollowing=hollowing, figures=figures)
     except RuntimeError as error:
         if not is_oom(error):
             raise
@@ -131,22 +142,35 @@ def _rehearse_whole(call: Call, hollowing: Hollowing) -> Rehearsal:
     raise CannotSplit(Reason.TOO_LARGE)
 
 
+def _digests(whole: Rehearsal) -> frozenset[int]:
+    """With those of its custom Functions' backwards."""
+    return frozenset(
+        n.digest for n in whole.trace.nodes if n.digest is not None and not n.is_hidden
+    )
+
+
 def digests_now(call: Call, hollowing: Hollowing) -> frozenset[int]:
     """What the call would compute if it were made again now, to compare with `Proof.digests`."""
     try:
         with _as_a_verdict():
-            nodes = _rehearse_whole(call, hollowing).trace.nodes
+            return _digests(_rehearse_whole(call, hollowing))
     except (CannotSplit, RunsBackward):
         return frozenset()
-    return frozenset(n.digest for n in nodes if n.digest is not None and not n.is_hidden)
 
 
-def _proof(call: Call, whole: Rehearsal, following: Following, in_dims: InDims) -> Proof:
+def _proof(
+    call: Call,
+    whole: Rehearsal,
+    following: Following,
+    in_dims: InDims,
+    figures: frozenset[int],
+    digests: frozenset[int],
+) -> Proof:
     _check_state(whole, following)
     pairs = list(zip(whole.leaves, whole.formulas, strict=True))
-    out_dims = [formula or _out_dim(leaf, following) for leaf, formula in pairs]
+    out_dims = [formula or _out_dim(leaf, following, in_dims) for leaf, formula in pairs]
     tensors = [(x, d) for (x, _), d in zip(pairs, out_dims, strict=True) if isinstance(x, Value)]
-    if not whole.terms and not any(isinstance(dim, int) for dim in out_dims):
+    if not whole.terms and not any(isinstance(dim, int | Ragged) for dim in out_dims):
         raise CannotSplit("it returns nothing for each sample")
     if True in following.draws and following.draws_on_host:
         raise CannotSplit("its forward draws one number for the whole batch")
@@ -155,9 +179,16 @@ def _proof(call: Call, whole: Rehearsal, following: Following, in_dims: InDims) 
     return Proof(
         in_dims,
         tuple(out_dims),
-        whole.terms,
+        len(whole.terms),
+        whole.terms.index(True) if sum(whole.terms) == 1 else None,
+        figures,
+        whole.makers,
+        any(isinstance(maker, batching.Template) for maker in whole.makers)
+        or any("recipe" in node.use.given for node in whole.trace.nodes),
         frozenset(whole.state),
-        cost_of(call, whole.trace, following, [x for x, dim in tensors if isinstance(dim, int)]),
+        cost_of(
+            call, whole.trace, following, [x for x, dim in tensors if isinstance(dim, int | Ragged)]
+        ),
         max((tolerances.epsilon(*form) for form in forms), default=0.0),
         following.uses_batchnorm,
         False in following.draws,
@@ -168,27 +199,37 @@ def _proof(call: Call, whole: Rehearsal, following: Following, in_dims: InDims) 
         True in following.draws,
         call.serial,
         any(root.is_hollow for root in whole.trace.roots),
+        digests,
         _Whole(
             following.without_the_trace(),
             whole.outcome(),
             tuple(value.shape for value, _ in tensors),
-            tuple(dim if isinstance(dim, int) else None for _, dim in tensors),
+            tuple(dim if isinstance(dim, int) else getattr(dim, "dim", None) for _, dim in tensors),
         ),
     )
 
 
-def _out_dim(leaf: Any, following: Following) -> OutDim:
+def _out_dim(leaf: Any, following: Following, in_dims: InDims) -> OutDim:
     if not isinstance(leaf, Value):
         return "same"
-    kind, shards = following.of(leaf)
-    once = [s.dim for s in sorted(shards) if leaf.shape[s.dim] == s.span * following.samples]
+    kind, shards, points_to = following.of(leaf)
+    if points_to:
+        raise CannotSplit("it returns positions in the batch")
+    for dim, span in shards if kind is Kind.SAMPLES else ():
+        if in_dims.layout and span in in_dims.layout.sizes:
+            return Ragged(dim, span, in_dims.layout)
+    once = sorted(
+        dim
+        for dim, span in shards
+        if isinstance(span, int) and leaf.shape[dim] == span * following.samples
+    )
     if kind in (Kind.SAMPLES, Kind.NOISE, Kind.SHARED) and once:
         return once[0]
     if kind in (Kind.SHARED, Kind.COUNTER):
         return "same"
     if kind is Kind.SAMPLES:
         raise CannotSplit("its output does not have one part for each sample")
-    raise CannotSplit("it returns a figure for the whole batch that is no built-in loss")
+    raise CannotSplit("it returns a figure for the whole batch that is no sum or mean over it")
 
 
 def _check_state(whole: Rehearsal, following: Following) -> None:
@@ -202,13 +243,13 @@ def _check_state(whole: Rehearsal, following: Following) -> None:
 
 @contextmanager
 def compared(
-    call: Call, inputs: list[Any], path: Path, digests: frozenset[int]
+    call: Call, inputs: list[Any], path: Path, proof: Proof, size: int
 ) -> Iterator[Tracing]:
     """Within it, a real micro-batch runs, which must be like its rehearsal or raise Outdated."""
-    tracing = Tracing(Trace(inputs, call.snapshot.covers, strict=True), path)
+    tracing = Tracing(Trace(inputs, call.snapshot.covers, strict=True), path, proof.figures)
     path.begin()
     with tracing.around():
         yield tracing
     path.finish()
-    if tracing.trace.effect or tracing.trace.digests() != digests:
+    if tracing.trace.effect or tracing.trace.digests() != proof.checked[size]:
         raise Outdated

@@ -2,7 +2,8 @@
 
 `if mask.any():` is a question about the whole batch. A micro-batch is told the answer that the
 proof has, whatever its own. That answer was right if, and only if, the micro-batches' own answers
-combine to it. If it was not, the call starts over under the proof for the other answer.
+combine to it. If it was not, the call starts over under the proof for the other answer. The length
+to which a packed sequence is padded is such a question too.
 """
 
 from __future__ import annotations
@@ -21,16 +22,18 @@ from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.patching import Patched, Undo
 
 _FORCED = ("__bool__", "item")
-Listener = Callable[[Tensor, Callable[[], Any]], Any]
+Listener = Callable[..., Any]  # like `Path.answer`
 
 _listeners: dict[int, tuple[Listener, int]] = {}  # by thread, with the backward that it is in
 
 
 class Read(NamedTuple):
-    """A value that the forward read. One micro-batch that has the `decisive` answer settles it."""
+    """A value that the forward read, and how the micro-batches' own combine to it."""
 
     answer: Any
-    decisive: bool | None  # True for any(), False for all(), None if the samples have no say
+    combine: (
+        Callable[..., Any] | None
+    )  # max for any(), min for all(), None if the samples have no say
 
 
 class Outdated(Exception):
@@ -46,13 +49,13 @@ class Path:
 
     def __init__(self, reads: tuple[Read, ...]) -> None:
         self._reads, self._position = reads, 0
-        self._settled: set[int] = set()
+        self._own: dict[int, Any] = {}  # the answers so far, combined
         self._other: Outdated | None = None  # kept, since the forward might catch it
 
     @contextmanager
     def followed(self) -> Iterator[None]:
         self.begin()
-        with listening(self.answer):
+        with listening(self.answer, any(type(read.answer) is int for read in self._reads)):
             yield
         self.finish()
 
@@ -64,16 +67,17 @@ class Path:
         if self._other or self._position != len(self._reads):
             raise self._other or Outdated()
 
-    def answer(self, _: Tensor, read: Callable[[], Any]) -> Any:
+    def answer(self, _: Tensor, read: Callable[[], Any], is_length: bool = False) -> Any:
         position, own = self._position, read()
         self._position += 1
         if position >= len(self._reads):
             self._other = Outdated()
             raise self._other
         expected = self._reads[position]
-        if own is expected.decisive:
-            self._settled.add(position)
-        if repr(own) != repr(expected.answer) and expected.decisive in (None, own):
+        if expected.combine:
+            self._own[position] = expected.combine(own, self._own.get(position, own))
+            own = expected.combine(own, expected.answer)
+        if repr(own) != repr(expected.answer):
             self._other = self._turning(position, own)
             raise self._other
         return expected.answer
@@ -83,13 +87,9 @@ class Path:
 
     def confirm(self) -> None:
         """After all micro-batches."""
-        for position, read in enumerate(self._reads):
-            if (
-                read.decisive is not None
-                and read.decisive is read.answer
-                and position not in self._settled
-            ):
-                raise self._turning(position, not read.answer)
+        for position, own in sorted(self._own.items()):
+            if own != self._reads[position].answer:
+                raise self._turning(position, own)
 
 
 def _intercepted(real: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
@@ -109,6 +109,16 @@ def _intercepted(real: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     return read
 
 
+def _padding(real: Callable[..., Any]) -> Callable[..., Any]:
+    def pad(data: Tensor, sizes: Tensor, batch_first: bool, value: float, length: int) -> Any:
+        listener, backward = _listeners.get(threading.get_ident(), (None, 0))
+        if listener and internals.running_backward() == backward:
+            length = listener(sizes, lambda own=length: int(own), is_length=True)
+        return real(data, sizes, batch_first, value, length)
+
+    return pad
+
+
 @functools.cache
 def _patches(may_compile: bool) -> list[tuple[Any, str, Any]]:
     """A function mode would slow every operator."""
@@ -117,12 +127,13 @@ def _patches(may_compile: bool) -> list[tuple[Any, str, Any]]:
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: Listener, lengths: bool = True) -> Iterator[None]:
     """Within it, the listener answers this thread's `bool(tensor)` and `tensor.item()`."""
     thread = threading.get_ident()
+    padding = [(*internals.PAD_PACKED, _padding(getattr(*internals.PAD_PACKED)))] if lengths else []
     with (
         Undo(lambda: _listeners.pop(thread, None)),
-        Patched(_patches(internals.compiler_is_loaded())),
+        Patched(_patches(internals.compiler_is_loaded()) + padding),
     ):
         _listeners[thread] = listener, internals.running_backward()
         yield

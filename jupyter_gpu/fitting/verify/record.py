@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,12 +29,14 @@ class Root:
     saved: int | None = None  # for the backward
     is_trained: bool = False
     is_hollow: bool = False  # it had no room, and has no values
+    is_counted: bool = True  # in the memory that a sample takes
+    is_last: bool = False  # it is the largest of some indices
     tally: Node | None = None  # the sum of a mask that it holds
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor. A view has the `step` that made it from its parent, and a hash of all such."""
+    """A tensor. A view has the `step` that made it from its parent, and a hash for each such."""
 
     root: Root
     shape: tuple[int, ...]
@@ -41,11 +44,12 @@ class Value:
     dtype: torch.dtype
     parent: Value | None = None
     step: str = ""
-    path: int = 0
+    path: tuple[int, ...] = ()
 
     @property
     def digest(self) -> int:
-        return hash((self.root.content, self.path))
+        """That of a view of a copy is that of the same view of the original."""
+        return functools.reduce(lambda *pair: hash(pair), self.path, self.root.content)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +61,7 @@ class Node:
     written: list[Value] = field(default_factory=list)
     is_view: bool = False
     draws: bool = False
-    is_hidden: bool = False  # within a built-in loss, so that only its memory counts
+    is_hidden: bool = False  # within a loss or a whole function, so that only its memory counts
     in_backward: bool = False
 
 

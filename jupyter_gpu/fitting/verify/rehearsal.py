@@ -30,7 +30,9 @@ class Rehearsal:
     spec: pytree.TreeSpec = 0
     leaves: list[Any] = field(default_factory=list)  # of the result, with a Value for each tensor
     formulas: list[Formula | None] = field(default_factory=list)
-    terms: int = 0
+    terms: list[bool] = field(default_factory=list)  # whether each has a gradient
+    makers: tuple[pytree.Maker, ...] = ()
+    scalars: frozenset[int] = frozenset()  # as in `Tracing.scalars`
     state: dict[tuple[int, str], Any] = field(default_factory=dict)  # attributes that were set
     buffers: list[tuple[str, Value]] = field(default_factory=list)
     statistics: set[Root] = field(default_factory=set)  # the running ones of torch's own layers
@@ -48,13 +50,14 @@ def rehearse(
     inputs: list[Any],
     path: Path | None = None,
     hollowing: Hollowing | None = None,
+    figures: frozenset[int] = frozenset(),
 ) -> Rehearsal:
     """On the whole batch, with `hollowing`, it needs no room. Raises CannotSplit."""
     trace = Trace(inputs, call.snapshot.covers, strict=True, hollowing=hollowing)
     done = Rehearsal(trace)
     try:
         with modes.inference(False), call.aside(), modes.uncompiled(), modes.without_reentry():
-            _run(done, call, inputs, Tracing(trace, path), path)
+            _run(done, call, inputs, Tracing(trace, path, figures), path)
     except BaseException as error:
         clear_frames(error)
         _fill_hollows(trace)
@@ -70,8 +73,8 @@ def rehearse(
 
 
 def _is_bare(tensor: Tensor) -> bool:
-    """A joined output would have neither the class nor the attributes of any other."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not vars(tensor)
+    """Any subclass that is left by now handles operators itself, and could not be joined."""
+    return type(tensor) in (Tensor, torch.nn.Parameter)
 
 
 def has_survivors(roots: list[Root]) -> bool:
@@ -101,7 +104,7 @@ def _run(
     trace, since = tracing.trace, internals.next_sequence_number()
     dropping = torch.autograd.graph.saved_tensors_hooks(trace.note_saved, _dropped)
     with call.settings.applied(), dropping, _tracing_functions(tracing), tracing.around():
-        result = evaluate(call, inputs, tracing.loss)
+        result = evaluate(call, inputs, tracing)
     if path:
         path.finish()
     if trace.effect:  # the forward has caught the error
@@ -117,7 +120,8 @@ def _run(
         return [tracing.value_of(x) if isinstance(x, Tensor) else x for x in leaves]
 
     done.spec, done.leaves = result.spec, described(result.leaves)
-    done.formulas, done.terms = result.formulas(), len(result.terms)
+    done.formulas, done.terms = result.formulas(), [x.total.requires_grad for x in result.terms]
+    done.makers, done.scalars = result.makers(), tracing.scalars()
     for place, value in call.snapshot.changes().items():
         parts = pytree.Tree(value)
         if any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in parts.leaves):

@@ -62,6 +62,7 @@ class Trace(internals.DispatchMode):
         may_write: Callable[[Tensor], bool],
         strict: bool,
         hollowing: Hollowing | None = None,
+        may_seed: bool = False,
     ) -> None:
         super().__init__()
         self.nodes: list[Node] = []
@@ -70,7 +71,8 @@ class Trace(internals.DispatchMode):
         self.strict, self.hollowing = strict, hollowing
         self.is_on, self.has_checkpoint = True, False
         self.is_hidden = self.in_backward = self.is_reading = False
-        self._may_write = may_write
+        self._may_write, self._may_seed = may_write, may_seed
+        self.culprits: set[int] = set()  # the ids of the modules within which there was an effect
         self._is_hollow = False  # whether the last operator's results are
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._made: dict[int, tuple[Root, dict[Hashable, Value]]] = {}  # by the storage's id
@@ -87,6 +89,7 @@ class Trace(internals.DispatchMode):
 
     def note_effect(self, what: str) -> None:
         self.effect = self.effect or what
+        self.culprits.update(capture.running_modules())
         if self.strict:
             raise CannotSplit(what)
 
@@ -160,7 +163,7 @@ class Trace(internals.DispatchMode):
             self.has_checkpoint = capture.inside_checkpoint()
         if "c10d" in operator.name:
             self.note_effect("its forward communicates with other processes")
-        if given.get("generator") is not None:
+        if given.get("generator") is not None and not self._may_seed:
             self.note_effect("its forward draws from a generator of its own")
         for name, tensor in tensors if operator.writes or given.get("training") else ():
             if name in operator.writes or (name.startswith("running_") and given.get("training")):
@@ -211,6 +214,8 @@ class Trace(internals.DispatchMode):
         result: Any,
     ) -> None:
         name, results, now = operator.name, results_in(result), len(self.nodes)
+        if results and all(tensor.is_meta for tensor in results):  # only a shape is worked out
+            return
         values = iter(value for _, value in operands)
         given = {key: pytree.swap(x, Tensor, lambda _: next(values)) for key, x in given.items()}
         if not results and not operator.writes:  # as in `item()`
@@ -259,7 +264,7 @@ class Trace(internals.DispatchMode):
         same = name in RESHAPES or name == "expand"
         same = same and all(result.dtype == parent.dtype for result in results)
         for index, tensor in enumerate(results):
-            path = parent.path if same else hash((parent.path, step, index))
+            path = parent.path if same else (*parent.path, hash((step, index)))
             node.use.results.append(self._register(tensor, parent.root, parent, name, path))
         node.is_view, node.digest = True, None if same else hash((parent.digest, step))
 
@@ -284,9 +289,31 @@ class Trace(internals.DispatchMode):
                 self._made[id(storage)] = root, {}
             if use.name == "sum" and use.operands[0][1].dtype == torch.bool and not tensor.dim():
                 root.tally = node
+            root.is_last = use.name == "max" and tensor.dtype == torch.int64 and not tensor.dim()
             self.roots.append(root)
             use.results.append(self._first(root, tensor))
         use.results.extend(node.written)
+
+    def note_whole(self, name: str, given: dict[str, Any], result: Any, since: int) -> None:
+        """One operator, for a function whose own have been hidden since that position."""
+        with self._checking(), internals.no_torch_function():
+            self._record_whole(name, given, result, since)
+
+    def _record_whole(self, name: str, given: dict[str, Any], result: Any, since: int) -> None:
+        tensors = named_tensors(given)
+        operands = [(key, self.value_of(tensor)) for key, tensor in tensors]
+        results = [x for x in pytree.tensors_in(result) if not any(x is t for _, t in tensors)]
+        inner = [self._made.get(id(internals.storage_of(x)), (Root(0), {}))[0] for x in results]
+        inner = [root if root.storage and root.storage() is not None else Root(0) for root in inner]
+        if any(root is value.root for root in inner for _, value in operands):
+            raise CannotSplit(f"there is no rule for a view out of {name}")
+        self._is_hollow = any(root.is_hollow for root in inner)
+        operator = Operator(name, (), (), {}, False, False, False, False, False)
+        self._record(operator, given, tensors, operands, results)
+        node = self.nodes[-1]
+        node.draws = any(hidden.draws for hidden in self.nodes[since:])
+        for root, value in zip(inner, node.use.results, strict=True):
+            value.root.saved, root.is_counted, root.from_inputs = root.saved, False, False
 
     def note_event(
         self, name: str, operands: list[tuple[str, Value]], results: list[Value], **given: Any
@@ -299,6 +326,7 @@ class Trace(internals.DispatchMode):
 
     def note_read(self, values: list[Value], answer: Any, forced: bool) -> None:
         if not self.is_hidden:
+            answer = None if values[0].root.is_last and not forced else answer  # it is a size
             operands = [("self", value) for value in values]
             self.note_event(READ, operands, [], answer=answer, forced=forced)
 

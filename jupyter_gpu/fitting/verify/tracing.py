@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting import capture
-from jupyter_gpu.fitting.batching import Term
+from jupyter_gpu.fitting import adapters, capture
+from jupyter_gpu.fitting.batching import Collector, InTiles, Term, rows_of
 from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason
 from jupyter_gpu.fitting.utils.modes import Settings
+from jupyter_gpu.fitting.utils.placeholder import materialize
 from jupyter_gpu.fitting.verify.reads import Path, listening
-from jupyter_gpu.fitting.verify.record import GRAD_INPUT, GRAD_OUTPUT, LOSS, Value
+from jupyter_gpu.fitting.verify.record import GRAD_INPUT, GRAD_OUTPUT, LOSS, Node, Value
 from jupyter_gpu.fitting.verify.trace import Trace
 from jupyter_gpu.patching import Patched, Replaced, Undo
 
@@ -27,11 +30,28 @@ _HOOKING = ("register_hook", "retain_grad")
 HOOKS = "its forward puts a hook on a gradient"
 
 
-class Tracing:
+class Tracing(Collector):
     """`path` answers the reads of a micro-batch. Without it they get their own answers."""
 
-    def __init__(self, trace: Trace, path: Path | None = None) -> None:
-        self.trace, self._path, self._thread = trace, path, threading.get_ident()
+    def __init__(
+        self, trace: Trace, path: Path | None = None, figures: Collection[int] = ()
+    ) -> None:
+        super().__init__(figures)
+        self.trace, self._path, self._tracer = trace, path, threading.get_ident()
+        self._scalars: dict[int, Node | None] = {}  # from the inputs, each with its mask's tally
+
+    @property
+    def counts_scalars(self) -> bool:
+        return True
+
+    def note_scalar(self, position: int, scalar: Tensor) -> None:
+        root = self.value_of(scalar).root
+        if root.from_inputs and not (self.trace.is_hidden or capture.inside_checkpoint()):
+            self._scalars[position] = root.tally
+
+    def scalars(self) -> frozenset[int]:
+        """The sums and means that may be figures for the whole batch, and were not collected."""
+        return frozenset(i for i, tally in self._scalars.items() if not tally or tally.digest)
 
     @contextmanager
     def around(self) -> Iterator[None]:
@@ -41,6 +61,8 @@ class Tracing:
             patches += [
                 (Tensor, name, self._patched(getattr(Tensor, name), look)) for name in names
             ]
+        patches += [(w.owner, w.name, self._whole(w)) for w in adapters.whole_functions()]
+        patches.append((InTiles, "apply", self._in_tiles))
         with Undo(self._stop), Patched(patches), listening(self._forced_read):
             internals.insert_dispatch_mode(trace, lowest=False)
             yield
@@ -50,7 +72,7 @@ class Tracing:
 
     def _sees(self) -> bool:
         trace = self.trace
-        return trace.is_on and not trace.is_reading and threading.get_ident() == self._thread
+        return trace.is_on and not trace.is_reading and threading.get_ident() == self._tracer
 
     def _patched(self, real: Any, look: Callable[[Tensor, Callable[[], Any]], Any]) -> Any:
         @functools.wraps(real)
@@ -61,19 +83,63 @@ class Tracing:
 
         return method
 
+    def _whole(self, whole: adapters.Whole) -> Any:
+        trace, name = self.trace, whole.name
+        is_function = isinstance(whole.owner, type) and name == "apply"
+        real = _applying(whole.owner) if is_function else getattr(whole.owner, name)
+
+        @functools.wraps(real)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if not self._sees() or trace.is_hidden or trace.in_backward:
+                return real(*args, **kwargs)
+            args, kwargs = materialize((args, kwargs))
+            if not (described := whole.describe(*args, **kwargs)):
+                return real(*args, **kwargs)
+            since = len(trace.nodes)
+            with Replaced([(vars(trace), "is_hidden", True)]):
+                result = real(*args, **kwargs)
+            trace.note_whole(*described, result, since)
+            return result
+
+        return function
+
+    def _in_tiles(self, work: Any, *tensors: Tensor) -> Any:
+        """Its memory is none of a sample's, so it runs out of the trace's sight."""
+        trace, real = self.trace, _applying(InTiles)
+        if not self._sees():
+            return real(work, *tensors)
+        count, is_hollow = len(trace.roots), any(self.value_of(x).root.is_hollow for x in tensors)
+        if is_hollow:  # only the trace can run that, and it takes no room
+            work = replace(work, size=sys.maxsize, early=False)
+        with Replaced([(vars(trace), "is_hidden" if is_hollow else "is_reading", True)]):
+            result = real(work, *tensors)
+        for root in trace.roots[count:]:
+            root.is_counted = False
+        trace.note_whole(
+            "by_rows",
+            _described(work.recipe, tensors) | {"rank": len(work.shape)},
+            result,
+            len(trace.nodes),
+        )
+        return result
+
     def value_of(self, tensor: Tensor) -> Value:
         with internals.no_torch_function():
             return self.trace.value_of(tensor)
 
-    def _read(self, tensor: Tensor, read: Callable[[], Any], forced: bool = False) -> Any:
+    def _read(
+        self, tensor: Tensor, read: Callable[[], Any], forced: bool = False, is_length: bool = False
+    ) -> Any:
         trace, value = self.trace, self.value_of(tensor)
         if value.root.is_hollow:
             raise CannotSplit(Reason.TOO_LARGE)
+        if trace.is_hidden:
+            return read()
         # It may be on its way to a list or a log, which a second run would add to.
         is_figure = value.dtype != torch.bool and (
             value.dtype.is_floating_point or capture.called_by_user()
         )
-        if value.root.from_inputs and is_figure:
+        if value.root.from_inputs and is_figure and not is_length:
             trace.note_effect("its forward reads a number from the batch")
         try:
             trace.is_reading = True
@@ -86,14 +152,14 @@ class Tracing:
                 raise CannotSplit("its forward takes a decision inside a checkpoint")
         return answer
 
-    def _forced_read(self, tensor: Tensor, read: Callable[[], Any]) -> Any:
-        return self._read(tensor, read, forced=True) if self._sees() else read()
+    def _forced_read(self, tensor: Tensor, read: Callable[[], Any], is_length: bool = False) -> Any:
+        return self._read(tensor, read, True, is_length) if self._sees() else read()
 
     def _point(self, tensor: Tensor, point: Callable[[], Any]) -> Any:
         root = self.value_of(tensor).root
         if root.is_hollow:
             raise CannotSplit(Reason.TOO_LARGE)
-        if root.from_inputs:
+        if root.from_inputs and not self.trace.is_hidden:
             self.trace.note_effect("its forward hands the batch to a kernel outside PyTorch")
         return point()
 
@@ -109,24 +175,32 @@ class Tracing:
 
         return assign
 
-    def loss(self, options: dict[str, Any], by_class: bool, compute: Callable[[], Term]) -> Term:
-        """A built-in loss is one event, since its sums are the engine's own to add up."""
-        trace = self.trace
-        operands = [(k, self.value_of(x)) for k, x in options.items() if isinstance(x, Tensor)]
-        try:
-            trace.is_hidden = True
+    def term(self, options: dict[str, Any], by_class: bool, compute: Callable[[], Term]) -> Term:
+        """A term is one event, since its sums are the engine's own to add up."""
+        trace, operands, numbers = self.trace, list[tuple[str, Value]](), dict[str, Any]()
+        for name, given in options.items():
+            if rows := rows_of(given):  # its operands have the samples where it has them
+                found = _described(rows.recipe, [x.value() for x in rows.recipe.operands])
+                operands += [
+                    (name, self.value_of(x.movedim(-1, rows.form.dim))) for x in found["rows"]
+                ]
+                operands += [("shared", self.value_of(x)) for x in found["shared"]]
+                numbers[name] = found["recipe"]
+            elif isinstance(given, Tensor):
+                operands.append((name, self.value_of(materialize(given))))
+            else:
+                numbers[name] = given
+        with Replaced([(vars(trace), "is_hidden", True)]):
             term = compute()
-        finally:
-            trace.is_hidden = False
-        numbers = {k: x for k, x in options.items() if not isinstance(x, Tensor)}
         results = [self.value_of(term.total), self.value_of(term.divisor)]
-        trace.note_event(LOSS, operands, results, by_class=by_class, **numbers)
+        trace.note_event(LOSS, operands, results, by_class=by_class, options=list(numbers.items()))
         return term
 
     def function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs a custom Function, and then its backward at once, while it has what it saved."""
+        args = materialize(args)
         trace, inputs = self.trace, [x for x in args if isinstance(x, Tensor)]
-        if any(self.value_of(tensor).root.is_hollow for tensor in inputs):
+        if not trace.is_hidden and any(self.value_of(x).root.is_hollow for x in inputs):
             raise CannotSplit(Reason.TOO_LARGE)  # it might read them past the dispatcher
         kept: list[Tensor] = []
 
@@ -139,8 +213,12 @@ class Tracing:
             result = apply(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
         nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
-        if nodes and not trace.in_backward:
-            with Replaced([(vars(trace), "in_backward", True)]), Settings(grad=False).applied():
+        if nodes and not (trace.in_backward or trace.is_hidden):
+            uncounted: list[Any] = [
+                (vars(trace), "in_backward", True),
+                (vars(self), "_thread", None),
+            ]
+            with Replaced(uncounted), Settings(grad=False).applied():
                 self._backward(nodes[0], args, outputs)
         kept.clear()
         return result
@@ -158,3 +236,17 @@ class Tracing:
             if isinstance(arg, Tensor) and arg.requires_grad and gradient is not None:
                 pair = [("self", self.value_of(arg)), ("gradient", self.value_of(gradient))]
                 self.trace.note_event(GRAD_INPUT, pair, [])
+
+
+def _applying(kind: Any) -> Callable[..., Any]:
+    """The Function's `apply` as it is at the time of each call, past the patch on its own class."""
+    return lambda *args, **kwargs: super(kind, kind).apply(*args, **kwargs)
+
+
+def _described(recipe: Any, tensors: Any) -> dict[str, Any]:
+    pairs = list(zip(recipe.operands, tensors, strict=True))
+    return {
+        "rows": [tensor for operand, tensor in pairs if operand.by_row],
+        "shared": [tensor for operand, tensor in pairs if not operand.by_row],
+        "recipe": str(recipe),
+    }

@@ -231,6 +231,11 @@ def _through_cudnn(mode: int, packed: bool) -> Callable[..., Any]:
     return call
 
 
+def addmm_into(total, a, b, dtype, *, beta=1, alpha=1, out):
+    """cuBLAS takes 16-bit factors and gives a 32-bit product."""
+    return out.copy_(torch.addmm(total.to(dtype), a.to(dtype), b.to(dtype), beta=beta, alpha=alpha))
+
+
 def _plainly(kernel: Callable[..., Any], counted: Callable[[], Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
@@ -260,6 +265,7 @@ def register(counted: Callable[[], Any]) -> None:
         "cudnn_batch_norm_backward": batch_norm_backward,
         "_fused_rms_norm": rms_norm,
         "_fused_rms_norm_backward": rms_norm_backward,
+        "addmm.dtype_out": addmm_into,
         "_cudnn_rnn": rnn,
         "_cudnn_rnn_backward": rnn_backward,
         "_cudnn_rnn_flatten_weight": lambda weights, *_: weights[0].new_empty(0),

@@ -15,7 +15,8 @@ prepare = Compose(
     [EnsureChannelFirstd(["image", "label"], channel_dim="no_channel"), ScaleIntensityd("image")]
 )
 loader = DataLoader(Dataset(items, prepare), batch_size=2)  # yields MetaTensor
-model = UNet(3, 1, 2, channels=(8, 8, 16), strides=(1, 2), num_res_units=2).to(device)
+# PReLU has a kink, at which rounding alone can change a float32 gradient by 1e-3.
+model = UNet(3, 1, 2, channels=(8, 8, 16), strides=(1, 2), num_res_units=2, act="gelu").to(device)
 criterion = DiceCELoss(to_onehot_y=True, softmax=True)
 optimizer = torch.optim.SGD(model.parameters(), 0.05)
 
