@@ -17,6 +17,7 @@ from tests.fitting.kinds import (  # noqa: F401
     loops,
     losses,
     models,
+    ragged,
     remedies,
     thresholds,
     vocabularies,

@@ -42,7 +42,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Ragged:
-    """In place of a batch dimension: along `dim`, a tensor has one place for each of the entries."""
+    """In place of a batch dimension: along `dim`, a tensor has a place for each entry."""
 
     dim: int
     entries: Span
@@ -58,7 +58,7 @@ class Ragged:
             return tensor[self.index(chunk)]
         targets = self.layout.positions(self.points_to, chunk)
         if isinstance(targets, slice) and not self.packs:
-            return tensor[self.index(chunk)] - targets.start
+            return tensor[self.index(chunk)] - int(targets.start)
         if isinstance(targets, slice):
             targets = torch.arange(targets.start, targets.stop, device="cpu")
         part = tensor if self.packs else tensor[self.index(chunk)]

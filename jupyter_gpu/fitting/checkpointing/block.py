@@ -199,7 +199,7 @@ class Checkpoints:
         return result
 
     def on_blocks(self, root: nn.Module, choice: Choice) -> Replaced:
-        """Within it, the root's blocks are recomputed, but for the last: the backward starts there."""
+        """Within it, blocks are recomputed, but for the last: the backward starts there."""
         size = block_size(root)
         spare = 0 if choice.on_trial else max(size + 2, choice.kept * layers(root))
         return self._below(root, size, choice, spare)

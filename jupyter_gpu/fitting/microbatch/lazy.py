@@ -48,7 +48,7 @@ class Figure(placeholder.Value):
 
 
 class Value(placeholder.Value):
-    """A tensor with the call's samples. The graph holds only its symbol, since it holds the graph."""
+    """A tensor with the call's samples. It holds the graph, which may hold only its symbol."""
 
     def __init__(self, source: Source, symbol: Symbol, roots: list[Output]) -> None:
         super().__init__(symbol.like, symbol.device)

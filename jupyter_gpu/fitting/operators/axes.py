@@ -285,7 +285,7 @@ def _einsum(use: Use) -> Iterator[Axis]:
 
 @_rule("by_rows")
 def _by_rows(use: Use) -> Iterator[Axis]:
-    """Its `rows` and its results begin with the same `rank` dimensions, or it adds up over those."""
+    """Its `rows` and its results begin with the same `rank` dimensions, or it sums those."""
     for dim in range(use.given["rank"]):
         yield _axis(use, dim if use.results[0].shape else SUMMED, rows=dim)
 

@@ -88,7 +88,8 @@ def ran_whole(journal: Journal, call: Call, plan: Paged | Tiled | Checkpoint | O
         same = "same gradient" if training else "same outputs"
         return journal.tell(
             (call.name, "tiles"),
-            f"the logits of {call.name} do not fit: they are computed a few tokens at a time, {same}",
+            f"the logits of {call.name} do not fit: "
+            f"they are computed a few tokens at a time, {same}",
         )
     if isinstance(plan, Checkpoint) and plan.trial:
         return None

@@ -112,7 +112,7 @@ class Planner:
                 site.grow(memory.larger_room(call.shares(), model.room, enough))
 
     def budget_tiles(self, call: Call) -> bool:
-        """Returns whether its logits are to be computed in tiles: once any model is short of memory."""
+        """Returns whether its logits go in tiles, as they do once any model lacks memory."""
         rooms = [s.memory.room for s in self._sites.values() if s.memory.too_big < math.inf]
         if rooms:
             devices = call.devices() or {torch.device("cpu")}
@@ -123,7 +123,7 @@ class Planner:
     def was_paged(
         self, site: Site, plan: Plan, work: int, shortfall: int, calls: int, blame: bool
     ) -> None:
-        """One of that many whole calls got through by paging. Without `blame`, others took room too."""
+        """One of that many whole calls was paged. Without `blame`, others took room too."""
         log.debug("A step lacked %d bytes", shortfall)
         if not self.state_is_paged or shortfall > self._pager.state_bytes():
             site.memory.did_not_fit_plainly(work)

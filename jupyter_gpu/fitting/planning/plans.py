@@ -70,7 +70,7 @@ class Paged(Whole):
 
 @dataclass(frozen=True)
 class Tiled(Whole):
-    """It should fit once its logits are computed in tiles, as they are under every other plan too."""
+    """It should fit with its logits in tiles, as they are under any other plan too."""
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ _MANY_CALLS = 3  # for one backward. From there on, each call is one block
 
 @dataclass
 class Recomputation:
-    """Its first step is a trial: the blocks keep their activations, and are run again all the same.
+    """It starts with a trial: blocks keep their activations, and are run again all the same.
 
-    If one then gives another result, or fails, nothing is lost, and the model is paged from then on.
+    If one then gives another result, or fails, nothing is lost, and the model is paged instead.
     """
 
     is_thorough: bool = False  # whether keeping the last blocks would be too much

@@ -109,7 +109,7 @@ def without_reentry() -> Undo:
 
 @contextmanager
 def also_when_recomputed(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Enters the context now, and around the second run of each checkpoint that starts within it."""
+    """Enters the context now, and around the second run of each checkpoint within it."""
     owner, name = internals.checkpoint_start()
     real = getattr(owner, name)
 

@@ -1,4 +1,4 @@
-"""Tensors that have a shape and no data yet. Any use that needs the data turns one into a tensor."""
+"""Tensors that have a shape and no data yet. A use that needs the data makes one a tensor."""
 
 from __future__ import annotations
 

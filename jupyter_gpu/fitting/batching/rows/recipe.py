@@ -24,7 +24,7 @@ class Node:
 
 
 class Operand(Node):
-    """`by_row`, its shape is that of the rows and one more dimension. Otherwise all rows share it."""
+    """`by_row`, its shape is that of the rows and one more dimension. Or else all share it."""
 
     def __init__(self, tensor: Tensor, by_row: bool) -> None:
         self.tensor, self.by_row = tensor, by_row

@@ -34,7 +34,7 @@ class Work:
         return results
 
     def tiles(self) -> Iterator[Tile]:
-        """Each has whole trailing dimensions, a slice of the one before, and one entry of others."""
+        """Each has whole trailing dimensions, a slice of the one before, and no more."""
         dim, rows = len(self.shape), 1
         while dim and rows * self.shape[dim - 1] <= self.size:
             dim, rows = dim - 1, rows * self.shape[dim - 1]
