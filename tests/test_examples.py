@@ -91,6 +91,30 @@ def test_fine_tuning_goes_through_an_oom_and_learns(tmp_path):
     assert float(after) < float(before)
 
 
+def on_the_card(name, kernel):
+    cells = nbformat.read(EXAMPLES / name, 4).cells
+    return "\n".join(kernel.run(cell.source).text for cell in cells if cell.cell_type == "code")
+
+
+@pytest.mark.card
+@pytest.mark.hub
+def test_trl_is_split_and_learns(start_cuda_kernel):
+    text = on_the_card("finetune_trl.ipynb", start_cuda_kernel())
+    print(text)
+    assert re.search(r"training: batch 8 as \d+ ×", text), text
+    before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after", text).groups()
+    assert float(after) < float(before)
+
+
+@pytest.mark.card
+@pytest.mark.hub
+def test_fastai_is_split_and_tells_the_pictures_apart(start_cuda_kernel):
+    text = on_the_card("fastai_pictures.ipynb", start_cuda_kernel())
+    print(text)
+    assert re.search(r"training: batch 64 as \d+ ×", text) and "BatchNorm" in text, text
+    assert int(re.search(r"held-out pictures: (\d+)%", text).group(1)) >= 80
+
+
 def test_two_ranks_with_different_budgets_end_with_the_plain_weights(tmp_path):
     loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
+from jupyter_gpu.fitting.planning.recomputation import Recomputation
 from jupyter_gpu.fitting.utils import host, internals
 from tests.support import card
 from tests.support.capped import CappedCpu
@@ -63,6 +64,18 @@ def room(device, size: float):
 def full_host():
     """The host has no room to page to, beyond its reserve."""
     with mock.patch.multiple(host, available=lambda: 0, _WORTH_CHECKING=0):
+        yield
+
+
+@contextmanager
+def only_paged():
+    """No model's blocks can be run again, so whatever is not split is paged in every step."""
+
+    def fails(recomputation, step):
+        recomputation.has_failed = True
+        return False
+
+    with mock.patch.object(Recomputation, "is_on_trial", fails):
         yield
 
 

@@ -14,6 +14,6 @@ def test_no_module_reaches_into_another_package():
         (str(path.relative_to(ENGINE.parent)), package)
         for path in ENGINE.parent.rglob("*.py")
         for package in inside.findall(path.read_text(encoding="utf-8"))
-        if path.parent != ENGINE / package
+        if not path.is_relative_to(ENGINE / package)
     }
     assert {package for _, package in uses} == {"utils"}, uses

@@ -129,7 +129,8 @@ def test_a_generous_max_memory_changes_nothing():
     "build", [harness.with_batchnorm, lambda: harness.Net(lambda: nn.Dropout(0.2), depth=9)]
 )
 @pytest.mark.parametrize(
-    ("method", "host"), [("offload", nullcontext), ("recompute", harness.full_host)]
+    ("method", "host"),
+    [("offload", harness.only_paged), ("recompute", nullcontext), ("recompute", harness.full_host)],
 )
 def test_exact_keeps_batchnorm_and_dropout_as_they_are(capped, capsys, build, method, host):
     def run(job):
@@ -244,7 +245,7 @@ def test_a_torch_whose_backward_fails_the_self_test_is_never_split(capped, monke
         internals, "self_test_of_backward", internals.self_test_of_backward.__wrapped__
     )
     plain, job, report = fitted(capped, 0.4)
-    assert job.distance(plain) == 0 and {size.method for size in report.sizes} == {"offload"}
+    assert job.distance(plain) == 0 and "split" not in {size.method for size in report.sizes}
     assert "is not supported (the check of kept_graph" in capsys.readouterr().err
 
 

@@ -4,27 +4,30 @@ Equal values alone would also be given by a run that never needed help, or by a 
 """
 
 _PAGED = """
-    inside_boolean_index inside_none_times_mask inside_huber_sum_by_len inside_by_rare_positives
-    inside_halved_when_large inside_dice inside_by_token_count inside_balanced_classes
-    branch_on_equal_tensors branch_on_the_rows_found branch_on_a_count branch_on_a_list
-    harmless_guard_hides_a_branch_on_a_length branch_in_a_gradient_hook
-    split_along_time_reads_the_first_token hf_mixtral_balanced hf_generate torchmetrics_inside
-    data_parallel hf_clip_hidden_states scaled_by_batch_maximum scaled_by_python_maximum
+    inside_by_rare_positives inside_halved_when_large inside_dice inside_by_token_count
+    inside_balanced_classes branch_on_equal_tensors branch_on_a_count branch_on_a_list
+    branch_in_a_gradient_hook hf_mixtral_balanced torchmetrics_inside data_parallel
+    hf_clip_hidden_states scaled_by_batch_maximum scaled_by_python_maximum
     rescaled_only_with_an_outlier clipped_at_rare_peak normalised_through_numpy counts_rows
     counts_rows_in_buffer moving_average moving_average_through_data running_maximum
     plain_tensor_changed_in_place codebook_through_data weight_clamped_in_forward
-    numbers_in_nested_list keeps_attention_map keeps_numpy_copy routed_experts
-    expert_capacity_by_cumsum gradient_clipped_by_hook gradient_clamped_by_hook forces_from_energy
-    embedding_scaled_by_frequency embedding_with_max_norm instance_norm_statistics fake_quantised
-    trimmed_to_longest_row packed_inside_with_list_of_lengths returns_distribution
-    counter_in_numpy_array figures_in_deque queue_of_features large_integer_buffer
-    record_kept_as_a_number state_carried_on_the_model penalty_for_duplicate_rows
-    mean_within_groups_of_rows iterates_until_all_rows_settle penalty_added_to_the_inner_loss
-    learnt_weights_of_inner_losses reads_a_graph_through_a_closure packed_sequence_as_input
-    bags_with_offsets grad_cam_hook_keeps_the_gradient hook_adds_to_a_buffer
-    spectral_norm_inside_a_checkpoint another_path_for_the_size_of_a_cut
-    another_path_for_many_tokens another_path_for_many_elements divided_by_a_size_with_a_floor
-    large_batches_train_fewer_layers threshold_through_nelement threshold_through_torch_numel
+    numbers_in_nested_list keeps_attention_map keeps_numpy_copy expert_capacity_by_cumsum
+    gradient_clipped_by_hook gradient_clamped_by_hook forces_from_energy embedding_with_max_norm
+    instance_norm_statistics fake_quantised trimmed_to_longest_row
+    packed_inside_with_list_of_lengths returns_distribution counter_in_numpy_array figures_in_deque
+    queue_of_features large_integer_buffer record_kept_as_a_number state_carried_on_the_model
+    penalty_for_duplicate_rows mean_within_groups_of_rows iterates_until_all_rows_settle
+    penalty_added_to_the_inner_loss learnt_weights_of_inner_losses bags_with_offsets
+    grad_cam_hook_keeps_the_gradient hook_adds_to_a_buffer spectral_norm_inside_a_checkpoint
+    another_path_for_the_size_of_a_cut large_batches_train_fewer_layers
+    graphs_centred_over_all_nodes graphs_divided_by_all_nodes graphs_by_rank_among_all_nodes
+    packed_left_in_sorted_order packed_returns_its_tokens
+"""
+# Paged at first, and then their blocks are recomputed, or their logits are computed in tiles.
+_RECOMPUTED = """
+    reads_a_graph_through_a_closure vocabulary_none_times_mask vocabulary_focal
+    vocabulary_hardest_tokens vocabulary_boolean_index vocabulary_boolean_index_by_hand
+    vocabulary_gathered vocabulary_clamped_through_data
 """
 # Under --micro-batch only, where no paged step comes first to show the trouble.
 _REFUSED = """
@@ -42,7 +45,12 @@ _LEFT_ALONE = """
 
 _EVERYWHERE = {
     name: remedy
-    for remedy, names in {"offload": _PAGED, "refusal": _REFUSED, "none": _LEFT_ALONE}.items()
+    for remedy, names in {
+        "offload": _PAGED,
+        "offload and recompute": _RECOMPUTED,
+        "refusal": _REFUSED,
+        "none": _LEFT_ALONE,
+    }.items()
     for name in names.split()
 }
 _BY_DEVICE = {

@@ -20,6 +20,7 @@ def clamped_through_data(out, y, mask):
 
 def register(name, loss, **options):
     @kind(name=f"vocabulary_{name}", scenario="late", **options)
+    @kind(name=f"split_vocabulary_{name}", **options)
     def run(job):
         model = nn.Sequential(nn.Linear(D, 8), nn.Tanh(), nn.Linear(8, WORDS))
         for _ in job.steps(model):

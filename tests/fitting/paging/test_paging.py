@@ -19,6 +19,12 @@ from tests.fitting.harness import DEVICE, ROUNDING, Job, Net, apart, flat
 pytestmark = pytest.mark.card_too
 
 
+@pytest.fixture(autouse=True)
+def only_paged():
+    with harness.only_paged():
+        yield
+
+
 class Mixing(Net):
     def forward(self, x):
         return super().forward(x - x.mean(0))

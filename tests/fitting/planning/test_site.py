@@ -13,6 +13,7 @@ COST = Cost(1000, 100, peak=100, saved=80, largest=10, outputs=0, main_output=0,
 def site_with(room, batchnorm=False):
     site = Site()
     spec = SimpleNamespace(cost=COST, terms=0, linear=True, random=False, batchnorm=batchnorm)
+    spec.makers, spec.has_head = (), False
     site.memory.failed(BATCH, Shortage(room, 1, True), in_backward=False)
     return site, lambda: site.split(spec, BATCH, BATCH, Role.MODEL, trained=True, counted=False)
 
