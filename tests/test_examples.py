@@ -100,7 +100,6 @@ def on_the_card(name, kernel):
 @pytest.mark.hub
 def test_trl_is_split_and_learns(start_cuda_kernel):
     text = on_the_card("finetune_trl.ipynb", start_cuda_kernel())
-    print(text)
     assert re.search(r"training: batch 8 as \d+ ×", text), text
     before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after", text).groups()
     assert float(after) < float(before)
@@ -110,7 +109,6 @@ def test_trl_is_split_and_learns(start_cuda_kernel):
 @pytest.mark.hub
 def test_fastai_is_split_and_tells_the_pictures_apart(start_cuda_kernel):
     text = on_the_card("fastai_pictures.ipynb", start_cuda_kernel())
-    print(text)
     assert re.search(r"training: batch 64 as \d+ ×", text) and "BatchNorm" in text, text
     assert int(re.search(r"held-out pictures: (\d+)%", text).group(1)) >= 80
 

@@ -14,7 +14,7 @@ TILES, BLOCKS = "a few tokens at a time", "once more in the backward"
 # What the notice says, unless the whole model is split.
 REMEDIES = {
     **dict.fromkeys(("batch_two_lm", "lib_lora_batch4", "lib_long_sample", "amp_lm_fp16"), TILES),
-    **dict.fromkeys(("lib_distill_kl", "lib_label_smoothing", "lib_token_figures"), TILES),
+    **dict.fromkeys(("lib_distill_kl", "lib_label_smoothing"), TILES),
     **dict.fromkeys(("lib_deep_long_sample", "many_calls_one_backward"), BLOCKS),
     **dict.fromkeys(("lib_generate_long", "lib_beam_pipeline"), "prompts do not fit"),
     **dict.fromkeys(("lib_st_matryoshka", "random_st_ranking"), "but its SentenceTransformer is"),

@@ -84,7 +84,7 @@ _HOW = {
 }
 DIFFERENCES = {
     "BatchNorm": "BatchNorm now normalizes each micro-batch by itself, so the gradient differs "
-    "from the whole batch's. Use --exact to keep it as it was, by paging.",
+    "from the whole batch's. Use --exact to keep it as it was.",
     "random draws": "random draws (dropout, noise) are no longer those of a plain run with the "
     "same seed. Their distribution is the same.",
     "a forward that was redone": "the forward of this step had to be redone with other random "
