@@ -19,6 +19,7 @@ import jupyter_gpu
 from benchmarks import tables
 from benchmarks.devices import settled
 from benchmarks.training import Settings, Training
+from tests.fitting.harness import only_paged
 
 MODELS = "transformer", "conv_net", "hugging_face", "batchnorm_net"
 SHARES = 0.8, 0.5  # of what a step needs beyond weights, gradients and optimizer state
@@ -65,7 +66,7 @@ def _row(model: str, share: float, to_the_byte: bool) -> int:
     shortfall, limit = int((1 - share) * (peak - base)), CARD.cap if to_the_byte else CARD.resize
     torch.cuda.empty_cache()
     limit(peak - shortfall)
-    with contextlib.redirect_stderr(io.StringIO()), jupyter_gpu.fitbatch() as fit:
+    with contextlib.redirect_stderr(io.StringIO()), only_paged(), jupyter_gpu.fitbatch() as fit:
         paged = _last_of_some_steps(training)
     limit(card.TOTAL)
     assert {size.method for size in fit.report.sizes} == {"offload"}, fit.report

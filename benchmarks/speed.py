@@ -23,7 +23,7 @@ from benchmarks import tables
 from benchmarks.devices import allocator, capped, clock, settled
 from benchmarks.training import Settings, Training
 from jupyter_gpu import fitbatch
-from tests.fitting.harness import full_host
+from tests.fitting.harness import only_paged
 
 PARTS = 4
 WARM_TURNS = 2
@@ -39,7 +39,7 @@ class Contender:
     fit: bool = False
     split: bool = False  # into PARTS micro-batches: by fitbatch if `fit`, or else by hand
     memory: float | None = None  # a share of the plain step's peak, under `exact=True`
-    pages: bool = True  # or else the host has no room for that
+    pages: bool = False  # whether its blocks are taken for some that cannot be run again
 
 
 def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
@@ -60,8 +60,8 @@ def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
                 stack.enter_context(
                     capped(device, int(contender.memory * allocator(device).peak()))
                 )
-            if not contender.pages:
-                stack.enter_context(full_host())
+            if contender.pages:
+                stack.enter_context(only_paged())
             stack.enter_context(redirect_stderr(StringIO()))
             fit = stack.enter_context(fitbatch(micro_batch=size, exact=bool(contender.memory)))
         while True:

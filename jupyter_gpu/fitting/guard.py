@@ -125,6 +125,8 @@ class Guard:
         pager, steps = self._pager, self._journal.steps
         training, devices = call.settings.grad and call.module.training, call.devices()
         self.review(())
+        if pager.has_run_out:
+            self._planner.is_crowded = any(entry.paged for entry in self._tape.waiting())
         pager.note_call()
         self._calls_left, self._patience = self._calls_left - 1, self._patience - 1
         if pager.sent != self._sent or pager.has_pages_away:

@@ -16,6 +16,7 @@ REMEDIES = {
     **dict.fromkeys(("batch_two_lm", "lib_lora_batch4", "lib_long_sample", "amp_lm_fp16"), TILES),
     **dict.fromkeys(("lib_distill_kl", "lib_label_smoothing"), TILES),
     **dict.fromkeys(("lib_deep_long_sample", "many_calls_one_backward"), BLOCKS),
+    "lib_decoder_steps": "recomputed in the backward",
     **dict.fromkeys(("lib_generate_long", "lib_beam_pipeline"), "prompts do not fit"),
     **dict.fromkeys(("lib_st_matryoshka", "random_st_ranking"), "but its SentenceTransformer is"),
 }
@@ -104,3 +105,10 @@ def test_a_notebook_on_a_library_stays_on_the_card(server, case):
     run = assert_right(server, case, "half")
     assert not run["paged"], run["shown"]
     assert REMEDIES.get(case.stem, "does not fit: ") in run["shown"]
+
+
+@pytest.mark.card
+def test_the_room_is_not_judged_by_what_a_paged_step_has_left(server):
+    """Its later calls find the card full, of activations that can leave."""
+    run = assert_right(server, HERE / "libraries/lib_decoder_steps.py", "tight")
+    assert not run["paged"] and "64 × 1" not in run["shown"], run["shown"]

@@ -122,7 +122,7 @@ class Split(Job):
         """If the pager has to help within it, later micro-batches are smaller."""
         with self._context.pager.metered() as meter:
             yield
-        if meter.shortfall:
+        if meter.shortfall and not self._context.planner.is_crowded:
             self.site.split_was_paged(self.plan, meter.shortfall)
 
     def _check_state(self) -> None:

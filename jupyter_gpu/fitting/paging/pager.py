@@ -143,17 +143,20 @@ class Pager:
                 self.mode.store.sweep()
                 self.mode.room.look_again()
 
-    def room(self, devices: Iterable[torch.device], without_state: bool) -> int | None:
-        """What would be free if nothing were away, or if just the optimizers' state were."""
+    def room(
+        self, devices: Iterable[torch.device], without_state: bool, without_made: bool = False
+    ) -> int | None:
+        """What would be free with nothing away, except perhaps optimizer state and activations."""
         if self.mode is None:
             return None
         room, store = self.mode.room, self.mode.store
         with self.mode.lock:
             store.sweep()
             known = [device for device in devices if device in room.limits]
-            state = [p for p in store.pages.values() if without_state and p.tier <= Tier.DUE_STATE]
+            tiers = [Tier.IDLE_STATE, Tier.DUE_STATE] * without_state + [Tier.MADE] * without_made
+            away = [page for page in store.pages.values() if page.tier in tiers]
             return min(
-                (sum(p.size for p in state if p.device == d) - room.shortfall(d) for d in known),
+                (sum(p.size for p in away if p.device == d) - room.shortfall(d) for d in known),
                 default=None,
             )
 

@@ -65,6 +65,7 @@ class Planner:
     ) -> None:
         self._pager, self._journal = pager, journal
         self.state_is_paged = False  # an optimizer's, which then leaves its room to the model
+        self.is_crowded = False  # by the activations of a paged call, which can leave for others
         self.micro_batch, self.exact = micro_batch, exact
         self._budget, self._remembered = budget, remembered
         self._sites: dict[Hashable, Site] = {}
@@ -133,14 +134,14 @@ class Planner:
                 site.memory.ceiling = min(site.memory.ceiling, work * 0.999)
 
     def _measure(self, call: Call, model: MemoryModel) -> None:
-        """At the start of a call, after a step that was paged."""
+        """At the start of a call, after one that was paged."""
         model.is_stale = False
         self.leftovers.free()
         memory.empty_cache()
         devices = call.devices() or {torch.device("cpu")}
-        paged = self._pager.room(devices, self.state_is_paged)
+        paged = self._pager.room(devices, self.state_is_paged, self.is_crowded)
         queried = memory.queried_room(call.shares())
-        moved = self._pager.has_pages_away or self.state_is_paged
+        moved = self._pager.has_pages_away or self.state_is_paged or self.is_crowded
         room = paged if queried is None or (moved and paged is not None) else queried
         model.found_room(model.room if room is None else max(room, 0))
         if room is None:

@@ -171,7 +171,7 @@ def _proof(
     out_dims = [formula or _out_dim(leaf, following, in_dims) for leaf, formula in pairs]
     tensors = [(x, d) for (x, _), d in zip(pairs, out_dims, strict=True) if isinstance(x, Value)]
     if not whole.terms and not any(isinstance(dim, int | Ragged) for dim in out_dims):
-        raise CannotSplit("it returns nothing for each sample")
+        raise CannotSplit("none of its outputs has a part for each sample that was found")
     if True in following.draws and following.draws_on_host:
         raise CannotSplit("its forward draws one number for the whole batch")
     made = [root.first for root in whole.trace.roots if root.first and root in following.growing]
