@@ -252,7 +252,7 @@ class Session:
         large = False
         if call.settings.grad and recording.attach(entry, results, entry.since):
             entry.keep_changed_inputs()
-            call.snapshot.offload(unless=margin.allows)
+            call.snapshot.buffers.offload(unless=margin.allows)
             self.tape.add(entry)
         else:
             site.succeeded()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from operator import is_
 from typing import Any, NamedTuple
@@ -57,7 +57,12 @@ def _opened(tensor: Tensor) -> tuple[pytree.Maker, list[Any]] | None:
     return subclasses.Dress(type(tensor)), [subclasses.bare(tensor), dict(vars(tensor))]
 
 
-def evaluate(call: Call, leaves: list[Any], collector: Collector | None) -> Result:
+def evaluate(
+    call: Call,
+    leaves: list[Any],
+    collector: Collector | None,
+    around: AbstractContextManager[Any] | None = None,
+) -> Result:
     """Runs the call on these leaves. Any beyond its own stand for its computed weights."""
     args, kwargs = arguments = pytree.build(call.spec, leaves)
     given = dict(args[0]) if args and isinstance(args[0], MutableMapping) else None
@@ -79,7 +84,7 @@ def evaluate(call: Call, leaves: list[Any], collector: Collector | None) -> Resu
                 id(x): i for i, x in enumerate(leaves) if isinstance(x, Tensor) and not x.dim()
             }
             stack.enter_context(collector.collecting(unbatched))
-        with blamed_on("model"):
+        with blamed_on("model"), around or nullcontext():
             returned = call.function(*args, **kwargs)
         if given is not None and returned is args[0] and given.keys() <= returned.keys():
             returned = Filled({k: x for k, x in returned.items() if given.get(k, given) is not x})

@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator
 from io import IOBase
-from itertools import chain
-from operator import is_, methodcaller
+from itertools import chain, compress
+from operator import attrgetter, is_, methodcaller
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,7 +19,7 @@ from jupyter_gpu.fitting.capture.variables import Variables
 from jupyter_gpu.fitting.utils import internals, modes, rng
 from jupyter_gpu.fitting.utils.rng import GENERATORS
 
-_values = methodcaller("values")
+_values, _grad_fn = methodcaller("values"), attrgetter("grad_fn")
 _LIBRARY_HOOKS = ("torch.nn.utils", "transformers.", "accelerate.", "peft.")
 _SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP"} | dict.fromkeys(
     ("DeepSpeedEngine", "PipelineEngine"), "DeepSpeed"
@@ -47,6 +47,7 @@ class Anatomy:
         modules = adapters.modules_of(root)
         kinds = {base.__name__ for kind in set(map(type, modules)) for base in kind.__mro__}
         self.descendants = modules[1:]
+        self.norms = [m for m in self.descendants if internals.keeps_running_statistics(m)]
         self.rnns = [module for module in self.descendants if isinstance(module, nn.RNNBase)]
         self._children = [d for d in map(internals.children_of, modules) if len(d)]
         self._known_children = values_of(self._children)
@@ -101,6 +102,7 @@ class Anatomy:
         self.sites: dict[Any, Any] = {}
         self.groups: dict[tuple[int, ...], nn.Module] = {}
         self.moving: set[int] = set()  # large buffers that a forward changes, by position
+        self.arrangement: Any = None  # of the buffers, for copying them
         self.bulky: set[tuple[int, str]] = set()  # attributes that get a large tensor each call
         self.changes_inputs = self.changes_state = False
         self.shares: dict[torch.device, float] = {}  # of the activations, over several cards
@@ -143,9 +145,15 @@ class Anatomy:
 
     def computed_weights(self, root: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
         """Tensors on the modules that have a graph, as under DataParallel or functional_call."""
+        homes = [vars(root), *self.inner_attributes, *self.weight_homes]
+        values = values_of(homes)
+        kinds = {kind for kind in set(map(type, values)) if issubclass(kind, Tensor)}
+        tensors = compress(values, map(kinds.__contains__, map(type, values)))
+        if not any(map(_grad_fn, tensors)):
+            return []
         return [
             (home, key, value)
-            for home in (vars(root), *self.inner_attributes, *self.weight_homes)
+            for home in homes
             if isinstance(home, dict)
             for key, value in home.items()
             if isinstance(value, Tensor) and value.grad_fn is not None

@@ -6,13 +6,14 @@ import itertools
 import pickle
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from jupyter_gpu.fitting import adapters
-from jupyter_gpu.fitting.capture.anatomy import Anatomy
+from jupyter_gpu.fitting.capture.anatomy import Anatomy, values_of
 from jupyter_gpu.fitting.capture.snapshot import Snapshot
 from jupyter_gpu.fitting.utils import host, internals, pytree, rng
 from jupyter_gpu.fitting.utils.modes import Settings
@@ -20,6 +21,7 @@ from jupyter_gpu.fitting.utils.rng import RngState
 from jupyter_gpu.patching import Undo
 
 _LARGEST_COPY = 1 << 30
+_device, _HOST = attrgetter("device"), {torch.device("cpu")}
 _serials = itertools.count()
 _NO_RNG_STATE = RngState(())
 
@@ -56,12 +58,13 @@ class Call:
         self.tile_budget = _LARGEST_COPY  # the bytes that a tile of its logits may take
         self.weights = anatomy.weights()
         self.versions = list(map(internals.version, self.tensors))
-        self.weight_versions = list(map(internals.version, self.weights))
+        self.weight_versions = internals.versions(self.weights)
         self.collectives = internals.collectives_so_far()
         self.copies: dict[int, Tensor] = {}  # of inputs, by position in `tensors`
         self.attempted = False  # whether it has run on the user's own arguments
         self.since = internals.next_sequence_number()
         self._computed: list[tuple[dict[str, Any], str, Tensor]] | None = None
+        self._devices: set[torch.device] | None = None  # of the weights
 
     def remember(self, learning: bool = False) -> None:
         """Takes the snapshot. A `learning` one also copies what few forwards ever change."""
@@ -98,7 +101,9 @@ class Call:
         return type(internals.uncompiled_module(self.module)).__name__
 
     def devices(self) -> set[torch.device]:
-        return {tensor.device for tensor in self.tensors + self.weights if not tensor.is_cpu}
+        if self._devices is None:
+            self._devices = set(map(_device, self.weights))
+        return (self._devices | set(map(_device, self.tensors))) - _HOST
 
     def shares(self) -> dict[torch.device, float]:
         """How its memory is spread over its devices: evenly, until a proof has measured that."""
@@ -143,13 +148,10 @@ class Call:
     def running_statistics(self) -> list[Tensor]:
         if self.anatomy.is_adapted:
             return adapters.statistics_of(self.module)
-        return [
-            buffer
-            for module in self.module.modules()
-            if module.training and internals.keeps_running_statistics(module)
-            for buffer in module.buffers(recurse=False)
-            if buffer.is_floating_point()
-        ]
+        root = [self.module] if internals.keeps_running_statistics(self.module) else []
+        norms = (norm for norm in (*root, *self.anatomy.norms) if norm.training)
+        buffers = values_of(map(internals.buffers_of, norms))
+        return [buffer for buffer in buffers if buffer is not None and buffer.is_floating_point()]
 
     def changed_inputs(self) -> list[int]:
         versions = list(map(internals.version, self.tensors))
@@ -161,7 +163,7 @@ class Call:
         """Why the call cannot be made again, if so."""
         if self.trained:
             return f"{self.name} had run a backward inside its forward. Start with --micro-batch N."
-        versions = list(map(internals.version, self.weights))
+        versions = internals.versions(self.weights)
         if versions != self.weight_versions:
             return f"the weights of {self.name} have changed since its forward began."
         if self.tensors and any(
@@ -171,7 +173,7 @@ class Call:
                 f"an input of {self.name} was changed in place. "
                 "Write `x = x - 1` rather than `x -= 1`."
             )
-        if name := self.snapshot.lost_buffer():
+        if name := self.snapshot.buffers.lost():
             return f"{self.name} has changed its buffer {name!r}, and there is no copy of it."
         return None
 
@@ -188,7 +190,7 @@ class Call:
 
     def accept_versions(self) -> None:
         self.versions = list(map(internals.version, self.tensors))
-        self.weight_versions = list(map(internals.version, self.weights))
+        self.weight_versions = internals.versions(self.weights)
 
     def bind(self, leaves: list[Any]) -> None:
         """Gives the call other arguments, or with an empty list lets go of them."""

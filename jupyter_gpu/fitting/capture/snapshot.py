@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from itertools import compress
 from operator import methodcaller
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from jupyter_gpu.fitting.capture import contents
 from jupyter_gpu.fitting.capture.anatomy import Anatomy, values_of
+from jupyter_gpu.fitting.capture.buffers import Buffers
 from jupyter_gpu.fitting.capture.contents import Contents, unchanged
-from jupyter_gpu.fitting.utils import host, internals, modes
+from jupyter_gpu.fitting.utils import host
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
 
-_SMALL_BUFFER = 1 << 14  # elements; larger ones are copied only if they were seen to change
-_LARGEST_COPY = 1 << 26  # bytes
 _BULKY = 1 << 14  # bytes
+_PLAIN = frozenset(contents.PLAIN)
 OUTSIDE = -1  # in place of a module's position, for a global variable
 _training = methodcaller("get", "training")
 
@@ -49,20 +48,6 @@ class _Released:
 class Snapshot:
     """Training flags, weights, hooks, buffers, and the attributes of custom modules."""
 
-    __slots__ = (
-        "_anatomy",
-        "_attributes",
-        "_buffers",
-        "_containers",
-        "_copies",
-        "_flags",
-        "_hooks",
-        "_root",
-        "_trained",
-        "_variables",
-        "_weights",
-    )
-
     def __init__(self, root: nn.Module, anatomy: Anatomy, thorough: bool = False) -> None:
         """With `thorough`, large buffers are copied too, to learn whether they change."""
         self._root, self._anatomy = root, anatomy
@@ -72,26 +57,24 @@ class Snapshot:
         self._hooks = {id(home): home.copy() for home in filter(None, anatomy.hook_homes)}
         self._weights = values_of(anatomy.weight_homes)
         self._trained = [weight is not None and weight.requires_grad for weight in self._weights]
-        self._buffers: list[tuple[Any, str, Tensor | None, int]] = []
-        self._copies: list[tuple[list[Tensor], Tensor]] = []
+        self._values: list[Any] = []  # of all those attributes
         self._variables = anatomy.variables.values()
         if anatomy.is_custom:
             self._keep_attributes()
-        if anatomy.buffers:
-            self._keep_buffers(thorough)
+        self.buffers = Buffers(anatomy, self._flags, thorough)
 
     def switches(self) -> tuple[object, ...]:
         """What may turn a part of the forward on or off: flags, and numbers that are zero."""
-        plain = [
-            value if type(value) in (bool, str) else value == 0
-            for value in values_of(self._attributes)
-            if type(value) in (bool, str, int, float)
-        ]
+        plain = [value if type(value) in (bool, str) else value == 0 for value in self._plain]
         return *self._flags, *self._trained, *plain
+
+    @functools.cached_property
+    def _plain(self) -> list[Any]:
+        return list(compress(self._values, map(_PLAIN.__contains__, map(type, self._values))))
 
     def numbers(self) -> list[object]:
         """Such as an epoch, with which a part of the forward may begin."""
-        found = [x for x in values_of(self._attributes) if type(x) in (int, float)]
+        found = [x for x in self._plain if type(x) in (int, float)]
         found += [x for x in self._variables if type(x) in contents.PLAIN]
         if self._anatomy.has_users_code:
             found += [x for container in self._containers.values() for x in container.settings()]
@@ -110,48 +93,7 @@ class Snapshot:
         for index, key in self._anatomy.bulky:
             if isinstance(old := self._attributes[index].get(key), Tensor):
                 self._attributes[index][key] = _Released(key, old)
-
-    def _keep_buffers(self, thorough: bool) -> None:
-        groups = defaultdict(list)
-        for index, home, rests_in_eval in self._anatomy.buffers:
-            if rests_in_eval and self._flags[index] is False:
-                continue
-            for key, buffer in home.items():
-                dense = buffer is not None and host.is_dense(buffer)
-                self._buffers.append((home, key, buffer, internals.version(buffer) if dense else 0))
-                if not dense:
-                    continue
-                if buffer.numel() <= _SMALL_BUFFER:
-                    groups[buffer.device, buffer.dtype].append(buffer)
-                elif index in self._anatomy.moving or (
-                    thorough and buffer.is_floating_point() and buffer.nbytes < _LARGEST_COPY
-                ):
-                    self._copies.append(([buffer], host.copy(buffer).view(-1)))
-        with modes.grad(False):
-            for (device, _), buffers in groups.items():
-                flat = internals.concatenate(buffers)
-                self._copies.append((buffers, host.copy(flat) if device.type == "cpu" else flat))
-
-    def offload(self, unless: Callable[[int], bool]) -> None:
-        """Moves its copies to the host, before the loss and the backward reach the step's peak."""
-        for index, (buffers, flat) in enumerate(self._copies):
-            if not (flat.is_cpu or unless(flat.nbytes)):
-                self._copies[index] = buffers, host.copy(flat)
-
-    def covers(self, tensor: Tensor) -> bool:
-        """Whether `restore` undoes a write to this tensor's memory."""
-        storage = internals.storage_of(tensor)
-        return any(
-            internals.storage_of(b) is storage for buffers, _ in self._copies for b in buffers
-        )
-
-    def lost_buffer(self) -> str | None:
-        """The name of a buffer that was changed in place and cannot be restored."""
-        for _, key, buffer, version in self._buffers:
-            changed = buffer is not None and host.is_dense(buffer)
-            if changed and internals.version(buffer) != version and not self.covers(buffer):  # type: ignore[arg-type]
-                return key
-        return None
+        self._values = values_of(self._attributes)
 
     def restore(self, buffers: bool = True) -> None:
         everyone = [vars(self._root), *self._anatomy.inner_attributes]
@@ -168,7 +110,7 @@ class Snapshot:
         self._restore_weights()
         self._restore_hooks()
         if buffers:
-            self._restore_buffers()
+            self.buffers.restore()
 
     def _restore_hooks(self) -> None:
         """A forward may install hooks on its first run, and the user may add some after it."""
@@ -191,20 +133,10 @@ class Snapshot:
             if weight is not None and weight.requires_grad is not trained and weight.is_leaf:
                 weight.requires_grad_(trained)
 
-    def _restore_buffers(self) -> None:
-        for home, key, buffer, _ in self._buffers:
-            if isinstance(home, dict):
-                home[key] = buffer
-        for buffers, flat in self._copies:
-            parts = flat.split([buffer.numel() for buffer in buffers])
-            for buffer, part in zip(buffers, parts, strict=True):
-                if not host.overlaps(buffer):
-                    host.overwrite(buffer, part.view(buffer.shape))
-
     def _differing(self) -> dict[int, tuple[dict[str, Any], dict[str, Any]]]:
         """The attributes now and then of each custom module that has changed, by position."""
         homes = self._anatomy.custom_attributes(self._root)
-        if unchanged(values_of(homes), values_of(self._attributes)):
+        if unchanged(values_of(homes), self._values):
             return {}
         pairs = enumerate(zip(homes, self._attributes, strict=False))
         return {index: pair for index, pair in pairs if not unchanged(*pair)}
@@ -229,11 +161,6 @@ class Snapshot:
                 found.setdefault(place, changed)
         return found
 
-    def buffers_now(self) -> Iterator[tuple[str, Tensor]]:
-        for home, key, *_ in self._buffers:
-            if (buffer := home[key]) is not None:
-                yield key, buffer
-
     def learn(self, changes: dict[tuple[int, str], Any], thorough: bool) -> None:
         """After a call: notes what later snapshots must copy, and what they must not hold."""
         anatomy = self._anatomy
@@ -246,16 +173,8 @@ class Snapshot:
                 anatomy.containers.append(place)
         if changes:
             self._release_bulky()
-        if not thorough:
-            return
-        for buffers, flat in self._copies:
-            large = buffers[0]
-            if large.numel() > _SMALL_BUFFER and not torch.equal(host.copy(large).view(-1), flat):
-                anatomy.moving.update(
-                    index
-                    for index, home, _ in anatomy.buffers
-                    if any(buffer is large for buffer in home.values())
-                )
+        if thorough:
+            self.buffers.learn()
 
 
 def _alive(value: Any) -> Any:

@@ -51,6 +51,7 @@ class Job:
     weights: Sequence[Tensor] = ()  # every leaf that it is expected to use
 
     lasting: Collection[int] | None = None  # the ids of the only leaves that outlive a micro-batch
+    spare = 0.0  # bytes that the gradients of a micro-batch may pile up to
     keeps_last = False
     last: ChunkRun | None = None  # the last micro-batch of the first pass, with its graph
 
@@ -95,6 +96,7 @@ class Extension(Job):
         self.base, self.eps, self.name = base, base.eps, base.name
         self.inputs, self.dims = base.inputs, base.dims
         self.weights, self.lasting, self.wanted = base.weights, base.lasting, base.wanted
+        self.spare = base.spare
 
     @property
     def chunks(self) -> list[Chunk]:  # type: ignore[override]

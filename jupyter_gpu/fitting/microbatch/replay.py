@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting import batching
 from jupyter_gpu.fitting.batching import Chunk, Ragged, fingerprint
+from jupyter_gpu.fitting.microbatch.gradients import Gradients, scaled
 from jupyter_gpu.fitting.microbatch.job import ChunkRun, Extension, Job
 from jupyter_gpu.fitting.microbatch.joining import join
 from jupyter_gpu.fitting.utils import graph, internals, modes, subclasses, tolerances
@@ -98,13 +98,15 @@ def _survey(done: Pass, ran: ChunkRun) -> list[Tensor]:
 
 def _verify(done: Pass, marks: dict[int, list[Tensor]]) -> None:
     job = done.job
+    pairs = []
     for index, again in marks.items():
-        then, now = torch.cat(done.marks[index]), torch.cat(again)
+        pair = torch.stack([torch.cat(done.marks[index]), torch.cat(again)])
         if job.out_dims[index] == "total":
-            then, now = then.sum(), now.sum()
-        elif job.out_dims[index] == "same":
-            then, now = then[0], now[0]
-        if not tolerances.agree(now, then, max(job.eps, torch.finfo(now.dtype).eps)):
+            pair = pair.sum((1, 2))
+        pairs.append(pair[:, 0] if job.out_dims[index] == "same" else pair)
+    flat = torch.cat([pair.flatten().to(pairs[0].device) for pair in pairs]).cpu()  # one wait
+    for pair, (then, now) in zip(pairs, internals.take_apart(flat, pairs), strict=True):
+        if not tolerances.agree(now, then, max(job.eps, torch.finfo(pair.dtype).eps)):
             raise mark_unrecoverable(
                 None,
                 f"{job.name} gave another result when it was run again for the backward. Its "
@@ -137,7 +139,7 @@ def _use_last(
     """Outside `job.aside()`, which writes to buffers that the graph may have saved."""
     last, job.last = job.last, None
     if last:
-        gradients.tap(leaves)
+        gradients.prepare(leaves)
         with job.as_it_is():
             gradients.add(
                 last, job.chunks[-1], _grad_outputs_for(job, grad_outputs, job.chunks[-1]), leaves
@@ -160,22 +162,7 @@ def _early_gradients(done: Pass, grad_outputs: dict[int, Tensor]) -> dict[int, T
     if early is None or list(grad_outputs) != [early[0]]:
         return None
     index, grad_output, sums = early
-    factor = grad_outputs[index] / grad_output
-    # A mean over no labels has an infinite grad_output. The real backward drops that with the
-    # ignored labels, where scaling would turn every zero into NaN.
-    if not math.isfinite(size := float(factor)):
-        return None
-    # A new loss scale, or an overflow, has to show as it would in the plain cell.
-    if done.fragile and not (0.51 < size < 1.96 and _finite(sums.values(), factor.device)):
-        return None
-    for total in sums.values():
-        total.mul_(factor.to(total.device))
-    return sums
-
-
-def _finite(gradients: Iterable[Tensor], device: torch.device) -> bool:
-    dense = (g.coalesce().values() if g.is_sparse else g for g in gradients)
-    return all(torch.stack([g.isfinite().all().to(device) for g in dense]).tolist())
+    return scaled(sums, grad_outputs[index] / grad_output, done.fragile)
 
 
 class _Derivative(Extension):
@@ -285,44 +272,3 @@ def _forget(done: Pass, freed: graph.Freed) -> None:
         freed.note(gradient)
     done.early = None
     done.job.drop_last(for_good=True)
-
-
-class Gradients(graph.Sinks):
-    """Adds up the chunks' gradients: of the job's inputs by position, of leaves by id."""
-
-    def __init__(self, job: Job) -> None:
-        self.sums: dict[int, Tensor] = {}
-        super().__init__(functools.partial(_add_to_leaf, self.sums))
-        self._job = job
-
-    def add(
-        self, ran: ChunkRun, chunk: Chunk, grad_outputs: dict[int, Tensor], leaves: list[Tensor]
-    ) -> None:
-        grad_outputs = {
-            i: grad_output
-            for i, grad_output in grad_outputs.items()
-            if ran.outputs[i].requires_grad
-        }
-        outputs = [ran.outputs[index] for index in grad_outputs]
-        ran.outputs.clear()  # the others may be large, and the backward does not need them
-        positions = [i for i, x in enumerate(ran.inputs) if getattr(x, "requires_grad", False)]
-        inputs = [ran.inputs[index] for index in positions]
-        found = self.backward(outputs, list(grad_outputs.values()), inputs, leaves)
-        for index, gradient in zip(positions, found, strict=True):
-            if gradient is not None:
-                if index not in self.sums:
-                    self.sums[index] = torch.zeros_like(subclasses.bare(self._job.inputs[index]))
-                batching.add_to(
-                    self.sums[index], self._job.dims[index], chunk, subclasses.bare(gradient)
-                )
-
-
-def _add_to_leaf(sums: dict[int, Tensor], leaf: Tensor, gradient: Tensor) -> None:
-    known = sums.get(id(leaf))
-    if known is None:
-        sparse = gradient.layout is not torch.strided
-        sums[id(leaf)] = gradient.clone() if sparse else torch.empty_like(leaf).copy_(gradient)
-    elif known.layout is torch.strided:
-        known.add_(gradient)
-    else:
-        sums[id(leaf)] = gradient + known

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from operator import is_not, ne, or_
 from typing import Any, TypeVar
 
 import torch
@@ -27,11 +29,12 @@ from jupyter_gpu.fitting.planning import MicroBatch, Site, Strategy
 from jupyter_gpu.fitting.utils import errors, graph, host, internals, modes, pytree, rng, tolerances
 from jupyter_gpu.fitting.utils.errors import CannotSplit, is_oom, mark_unrecoverable, on_a_chunk
 from jupyter_gpu.fitting.utils.rng import RngState
-from jupyter_gpu.fitting.verify import Outdated, Path, compared
+from jupyter_gpu.fitting.verify import Departed, Outdated, Path, compared
 from jupyter_gpu.oom import clear_frames
 from jupyter_gpu.patching import Undo
 
 _T = TypeVar("_T")
+_SPARE = 0.1  # of the activations that a micro-batch saves
 
 
 class Split(Job):
@@ -47,7 +50,11 @@ class Split(Job):
         self.drew = False
         self.head: ChunkRun | None = None  # the first micro-batch, if it has run ahead
         self._context = context
-        self._statistics = call.running_statistics()
+        groups = defaultdict(list)
+        for buffer in call.running_statistics():
+            groups[buffer.device, buffer.dtype].append(buffer)
+        self._statistics = list(groups.values())
+        self.spare = _SPARE * plan.spec.cost.saved * plan.work * plan.size / plan.batch_size
         self._writes: list[bool] | None = None
         self._rng_state: dict[Chunk, RngState] = {}
         self._path = Path(plan.spec.reads)
@@ -60,7 +67,7 @@ class Split(Job):
         self._first: Result | None = None  # without its tensors
         self._watched = [x for x in self.inputs if isinstance(x, Tensor)]
         self._watched += call.weights
-        self._versions = list(map(internals.version, self._watched))
+        self._versions = internals.versions(self._watched)
 
     @property
     def is_exact(self) -> bool:
@@ -72,10 +79,19 @@ class Split(Job):
         return head or super().on_chunk(chunk)
 
     def run(self, inputs: list[Any], chunk: Chunk) -> list[Tensor]:
+        try:
+            return self._run(inputs, chunk)
+        except Departed as signal:
+            clear_frames(signal)
+        return self._run(inputs, chunk)
+
+    def _run(self, inputs: list[Any], chunk: Chunk) -> list[Tensor]:
         call, spec = self.call, self.spec
         call.snapshot.restore()
         before = self._buffers()
-        rng_state = self._rng_state.setdefault(chunk, RngState(call.rng_state.sources))
+        if chunk not in self._rng_state:
+            self._rng_state[chunk] = RngState(call.rng_state.sources)
+        rng_state = self._rng_state[chunk]
         rng_state.restore()  # also in the first pass: see Call.has_cudnn_dropout
         if spec.shares_a_draw:
             call.rng_state.restore(torch.default_generator)
@@ -99,14 +115,12 @@ class Split(Job):
         self._check(result)
         outputs = [result.leaves[index] for index in self._kept]
         outputs += [part for term in result.terms for part in (term.total, term.divisor)]
-        return outputs + [buffer * (chunk.size / chunk.samples) for buffer in self._statistics]
+        share = chunk.size / chunk.samples
+        return outputs + [internals.concatenate(group).mul_(share) for group in self._statistics]
 
     def _compare(self, inputs: list[Any], chunk: Chunk) -> Result:
-        with (
-            self._context.surroundings(self.call, replace(self.plan, strategy=Strategy.NONE)),
-            compared(self.call, inputs, self._path, self.spec, chunk.size) as tracing,
-        ):
-            result = evaluate(self.call, inputs, tracing)
+        with self._context.surroundings(self.call, replace(self.plan, strategy=Strategy.NONE)):
+            result = compared(self.call, inputs, self._path, self.spec, chunk.size)
         self._compared.add(chunk)
         return result
 
@@ -136,14 +150,14 @@ class Split(Job):
             if not pytree.same(self._state.setdefault(place, found), found):
                 raise CannotSplit(f"its forward sets {place[1]!r} from the batch")
 
-    def _buffers(self) -> list[tuple[Tensor, int]]:
-        custom = self.call.snapshot.buffers_now() if self.call.anatomy.is_custom else ()
-        return [(buffer, internals.version(buffer)) for _, buffer in custom]
+    def _buffers(self) -> tuple[list[Tensor], list[int]]:
+        custom = self.call.snapshot.buffers.now() if self.call.anatomy.is_custom else []
+        return custom, internals.versions(custom)
 
-    def _check_writes(self, before: list[tuple[Tensor, int]]) -> None:
+    def _check_writes(self, before: tuple[list[Tensor], list[int]]) -> None:
         """All micro-batches start from the same buffers, and must change them in the same way."""
-        pairs = zip(self._buffers(), before, strict=False)
-        writes = [new is not old or now != then for (new, now), (old, then) in pairs]
+        buffers, versions = self._buffers()
+        writes = list(map(or_, map(is_not, buffers, before[0]), map(ne, versions, before[1])))
         if self._writes not in (None, writes):
             raise CannotSplit("its forward changes a buffer for some samples only")
         self._writes = writes
@@ -207,8 +221,8 @@ class Split(Job):
     def commit(self, values: dict[int, Tensor]) -> None:
         """Running statistics advance once, by the mean of what each micro-batch would do."""
         first = self.output_count + 2 * self.spec.terms
-        for index, buffer in enumerate(self._statistics, first):
-            host.overwrite(buffer, values.pop(index))
+        for index, group in enumerate(self._statistics, first):
+            host.overwrite_all(*host.parts_for(group, values.pop(index)))
 
     def record(self) -> None:
         planning.ran_split(self._context.journal, self.call, self.site, self.plan, self.drew)
@@ -299,11 +313,10 @@ class Split(Job):
             return True
         if (self.drew or self.spec.random) and rng.may_draw(name):
             return True
-        buffers = [buffer for _, buffer in self.call.snapshot.buffers_now()]
-        return any(operand is buffer for buffer in buffers for operand in operands)
+        return not set(map(id, operands)).isdisjoint(map(id, self.call.snapshot.buffers.now()))
 
     def check_unchanged(self) -> None:
-        if list(map(internals.version, self._watched)) != self._versions:
+        if internals.versions(self._watched) != self._versions:
             raise mark_unrecoverable(
                 None,
                 f"a weight or an input of {self.name} was changed in place between its forward "

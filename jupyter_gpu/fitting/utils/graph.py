@@ -123,20 +123,23 @@ class Sinks(ExitStack):
         self._open = False
 
     def tap(self, leaves: Iterable[Tensor]) -> None:
-        for leaf in leaves:
-            if id(leaf) not in self._tapped:
-                self._tapped.add(id(leaf))
-                users = dict(internals.gradient_hooks(leaf))
-                self.enter_context(Undo(functools.partial(self._untap, leaf, users)))
-                internals.gradient_hooks(leaf).clear()
-                leaf.register_hook(functools.partial(self._swallow, leaf))
+        new = [leaf for leaf in leaves if id(leaf) not in self._tapped]
+        if not new:
+            return
+        users = [dict(internals.gradient_hooks(leaf)) for leaf in new]
+        self.enter_context(Undo(functools.partial(self._untap, new, users)))
+        for leaf in new:
+            self._tapped.add(id(leaf))
+            internals.gradient_hooks(leaf).clear()
+            leaf.register_hook(functools.partial(self._swallow, leaf))
 
-    def _untap(self, leaf: Tensor, users: dict[int, Any]) -> None:
+    def _untap(self, leaves: list[Tensor], users: list[dict[int, Any]]) -> None:
         """Also reached when an Undo that was entered earlier ends first."""
-        self._tapped.discard(id(leaf))
-        hooks = internals.gradient_hooks(leaf)
-        hooks.clear()
-        hooks.update(users)
+        for leaf, own in zip(leaves, users, strict=True):
+            self._tapped.discard(id(leaf))
+            hooks = internals.gradient_hooks(leaf)
+            hooks.clear()
+            hooks.update(own)
 
     def _swallow(self, leaf: Tensor, gradient: Tensor | None) -> Tensor | None:
         if not self._open or gradient is None:

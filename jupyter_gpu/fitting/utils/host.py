@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +94,24 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Writes without raising the version, so graphs that saved the tensor stay usable."""
     with modes.inference(tensor.is_inference()):
         tensor.data.copy_(values.detach())
+
+
+def parts_for(tensors: list[Tensor], flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Those of the tensors that can be written to, and their parts of a concatenation."""
+    parts = internals.take_apart(flat, tensors)
+    if all(map(Tensor.is_contiguous, tensors)):
+        return tensors, parts
+    writable = [not overlaps(tensor) for tensor in tensors]
+    return list(compress(tensors, writable)), list(compress(parts, writable))
+
+
+def overwrite_all(tensors: list[Tensor], values: list[Tensor]) -> None:
+    if any(map(Tensor.is_inference, tensors)):
+        for pair in zip(tensors, values, strict=True):
+            overwrite(*pair)
+    else:
+        with modes.inference(False):
+            internals.foreach("copy_", [tensor.data for tensor in tensors], values)
 
 
 def overlaps(tensor: Tensor) -> bool:

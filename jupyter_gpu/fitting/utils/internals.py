@@ -24,6 +24,7 @@ _T = TypeVar("_T", bound=Tensor)
 _C: Any = torch._C
 _RENUMBERED = "jupyter_gpu.sequence_number"
 
+_version = attrgetter("_version")
 children_of = attrgetter("_modules")
 parameters_of = attrgetter("_parameters")
 buffers_of = attrgetter("_buffers")
@@ -61,6 +62,13 @@ def version(tensor: Tensor) -> int:
         return -1
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
 
@@ -76,8 +84,28 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
     """A flat copy of tensors that share a device and a dtype."""
-    flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
-    return flat.clone() if len(tensors) == 1 else flat
+    with torch.no_grad():
+        if tensors[0].ndim == 1 and len(set(map(Tensor.dim, tensors))) == 1:
+            return torch.cat(tuple(tensors))
+        flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
+        return flat.clone() if len(tensors) == 1 else flat
+
+
+def take_apart(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
+    """The views of a concatenation that have the shapes of its tensors."""
+    return list(_C._nn.unflatten_dense_tensors(flat, likes))
+
+
+def foreach(name: str, tensors: Sequence[Tensor], operand: Any) -> Any:
+    """One of PyTorch's operators over lists, which on CUDA are a single kernel."""
+    return getattr(torch, f"_foreach_{name}")(tensors, operand) if tensors else ()
+
+
+def is_extension(function: Any) -> bool:
+    """Whether it is one of `torch.ops` that a library or the user has added."""
+    return isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) and (
+        not str(function).startswith("aten.")
+    )
 
 
 def any_autocast() -> bool:
@@ -528,6 +556,11 @@ def _checks(backward: bool) -> list[Callable[[], bool]]:
             and hasattr(torch.cuda, "_lazy_call")
         )
 
+    def lists() -> bool:
+        parts = take_apart(flat := concatenate([leaf, leaf[0]]), [leaf, leaf[0]])
+        foreach("add_", parts, foreach("mul", parts, 2))
+        return flat.tolist() == [3, 3, 3] and not is_extension(torch.ops.aten.add)
+
     def others() -> bool:
         module = nn.Linear(1, 1, device="meta")
         (
@@ -545,7 +578,7 @@ def _checks(backward: bool) -> list[Callable[[], bool]]:
             and all(hasattr(_C, n) for n in ("_swap_tensor_impl", "DisableTorchFunctionSubclass"))
         )
 
-    forward = [numbers, versions, saved, modes, dispatching, lookups, others]
+    forward = [numbers, versions, saved, modes, dispatching, lookups, lists, others]
     return [hooks, kept_graph] if backward else forward
 
 

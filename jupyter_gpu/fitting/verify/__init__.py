@@ -21,8 +21,8 @@ The micro-batches are then told the whole batch's answer, and `reads.Path` check
 a mean over the batch that only leads to outputs is set apart like a loss, in a second rehearsal.
 
 A proof holds for one set of shapes, numbers and answers. Where the forward has code of the user's,
-which may read anything, the first micro-batch of every step is traced and compared as well. If it
-is ragged too, each call is proven and each micro-batch compared.
+which may read anything, the first micro-batch of every step is compared as well, by its
+`transcript` or a trace. If it is ragged too, each call is proven and each micro-batch traced.
 
 A replay runs in the backward, when the caller may have left a context that the forward reads, as
 Keras does with its training flag. So a paged step is rehearsed once more after its backward, and
@@ -36,8 +36,10 @@ from jupyter_gpu.fitting.verify.observation import Observation
 from jupyter_gpu.fitting.verify.proof import Proof, compared, digests_now, prove
 from jupyter_gpu.fitting.verify.reads import Outdated, Path
 from jupyter_gpu.fitting.verify.trace import Hollowing
+from jupyter_gpu.fitting.verify.transcript import Departed
 
 __all__ = [
+    "Departed",
     "Hollowing",
     "Observation",
     "Outdated",

@@ -27,7 +27,10 @@ class Observation:
 
     def run(self, call: Call, function: Callable[[], Any]) -> Any:
         trace = self.trace = Trace(
-            call.leaves, call.snapshot.covers, strict=False, may_seed=call.anatomy.is_adapted
+            call.leaves,
+            call.snapshot.buffers.covers,
+            strict=False,
+            may_seed=call.anatomy.is_adapted,
         )
         try:
             with Tracing(trace).around():
@@ -38,7 +41,7 @@ class Observation:
         kept = pytree.Tree(
             (result, list(call.snapshot.changes().values()), call.args, call.kwargs), _opened
         )
-        tensors = [*kept.leaves, *(buffer for _, buffer in call.snapshot.buffers_now())]
+        tensors = [*kept.leaves, *call.snapshot.buffers.now()]
         with internals.no_torch_function():
             known = {
                 trace.value_of(tensor).root for tensor in tensors if isinstance(tensor, Tensor)

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 
 from jupyter_gpu.fitting import batching
-from jupyter_gpu.fitting.batching import Chunk, ChunkSpec, InDims, OutDim, Ragged
+from jupyter_gpu.fitting.batching import (
+    Chunk,
+    ChunkSpec,
+    Collector,
+    InDims,
+    OutDim,
+    Ragged,
+    Result,
+    evaluate,
+)
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.utils import errors, pytree, tolerances
 from jupyter_gpu.fitting.utils.errors import (
@@ -30,8 +39,27 @@ from jupyter_gpu.fitting.verify.rehearsal import Rehearsal, rehearse
 from jupyter_gpu.fitting.verify.shards import Kind
 from jupyter_gpu.fitting.verify.trace import Hollowing, Trace
 from jupyter_gpu.fitting.verify.tracing import Tracing
+from jupyter_gpu.fitting.verify.transcript import Departed, Transcript
 
 DIFFERS = "its forward depends on the size of the batch"
+_MOST_DEPARTURES = 2
+# PyTorch takes these fast paths only while no function mode is on.
+_FAST_PATHS = frozenset(["_native_multi_head_attention", "_transformer_encoder_layer_fwd"])
+
+
+@dataclass
+class _Check:
+    """What a micro-batch of one size is compared with."""
+
+    digests: frozenset[int]
+    transcript: Transcript | None = None
+    departures: int = 0  # from a transcript, in a row
+
+    def adopt(self, transcript: Transcript | None) -> None:
+        if transcript and transcript.is_complete:
+            self.transcript = transcript
+        else:
+            self.departures = _MOST_DEPARTURES
 
 
 @dataclass(frozen=True)
@@ -44,7 +72,7 @@ class Proof(ChunkSpec):
     was_hollow: bool  # some of its tensors had no room, and were only shapes
     digests: frozenset[int] = field(repr=False)  # as `digests_now` gives them
     whole: _Whole = field(repr=False)
-    checked: dict[int, frozenset[int]] = field(default_factory=dict)  # the digests, by size
+    checked: dict[int, _Check] = field(default_factory=dict)  # by size
 
     @property
     def is_ragged(self) -> bool:
@@ -58,10 +86,12 @@ class Proof(ChunkSpec):
                 with _as_a_verdict():
                     self.checked[chunk.size] = self._checked(call, chunk)
 
-    def _checked(self, call: Call, chunk: Chunk) -> frozenset[int]:
+    def _checked(self, call: Call, chunk: Chunk) -> _Check:
         following = self.whole.following
         inputs = batching.inputs_of(call.inputs(), self.in_dims.dims, chunk)
-        part = rehearse(call, inputs, Path(self.reads), figures=self.figures)
+        is_wanted = call.anatomy.has_users_code and not (self.is_ragged or self.whole.has_fast_path)
+        transcript = Transcript() if is_wanted else None
+        part = rehearse(call, inputs, Path(self.reads), None, self.figures, transcript)
         nodes = [n for n in part.trace.nodes if n.digest is not None and not n.is_hidden]
         odd = [node.use.name for node in nodes if not following.allows(node, chunk.size)]
         shapes = tuple(leaf.shape for leaf in part.leaves if isinstance(leaf, Value))
@@ -76,7 +106,9 @@ class Proof(ChunkSpec):
         ):
             log.debug("With %d samples, %s differs in %s", chunk.size, call.name, odd[:3])
             raise CannotSplit(DIFFERS)
-        return part.trace.digests()
+        check = _Check(part.trace.digests())
+        check.adopt(transcript)
+        return check
 
 
 @dataclass(frozen=True)
@@ -87,6 +119,7 @@ class _Whole:
     outcome: Any
     shapes: Shapes  # of the outputs
     dims: Dims
+    has_fast_path: bool
 
 
 @contextmanager
@@ -205,6 +238,7 @@ def _proof(
             whole.outcome(),
             tuple(value.shape for value, _ in tensors),
             tuple(dim if isinstance(dim, int) else getattr(dim, "dim", None) for _, dim in tensors),
+            any(node.use.name in _FAST_PATHS for node in whole.trace.nodes),
         ),
     )
 
@@ -241,15 +275,29 @@ def _check_state(whole: Rehearsal, following: Following) -> None:
         raise CannotSplit("its forward updates a buffer from the batch")
 
 
-@contextmanager
-def compared(
-    call: Call, inputs: list[Any], path: Path, proof: Proof, size: int
-) -> Iterator[Tracing]:
-    """Within it, a real micro-batch runs, which must be like its rehearsal or raise Outdated."""
-    tracing = Tracing(Trace(inputs, call.snapshot.covers, strict=True), path, proof.figures)
+def compared(call: Call, inputs: list[Any], path: Path, proof: Proof, size: int) -> Result:
+    """Runs a real micro-batch, which must be like its rehearsal or raise Outdated.
+
+    After `Departed`, it is to be taken back and compared once more.
+    """
+    check = proof.checked[size]
+    if transcript := check.transcript:
+        try:
+            with path.followed():
+                collector = Collector(proof.figures) if proof.terms else None
+                result = evaluate(call, inputs, collector, transcript.followed(inputs))
+        except Departed:
+            check.transcript, check.departures = None, check.departures + 1
+            raise
+        check.departures = 0
+        return result
+    tracing = Tracing(Trace(inputs, call.snapshot.buffers.covers, strict=True), path, proof.figures)
+    transcript = Transcript() if check.departures < _MOST_DEPARTURES else None
     path.begin()
     with tracing.around():
-        yield tracing
+        result = evaluate(call, inputs, tracing, transcript and transcript.written(inputs))
     path.finish()
-    if tracing.trace.effect or tracing.trace.digests() != proof.checked[size]:
+    if tracing.trace.effect or tracing.trace.digests() != check.digests:
         raise Outdated
+    check.adopt(transcript)
+    return result

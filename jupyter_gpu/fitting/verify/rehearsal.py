@@ -18,6 +18,7 @@ from jupyter_gpu.fitting.verify.reads import Path
 from jupyter_gpu.fitting.verify.record import Root, Value
 from jupyter_gpu.fitting.verify.trace import Hollowing, Trace
 from jupyter_gpu.fitting.verify.tracing import HOOKS, Tracing
+from jupyter_gpu.fitting.verify.transcript import Transcript
 from jupyter_gpu.oom import clear_frames
 from jupyter_gpu.patching import Patched
 
@@ -51,13 +52,14 @@ def rehearse(
     path: Path | None = None,
     hollowing: Hollowing | None = None,
     figures: frozenset[int] = frozenset(),
+    transcript: Transcript | None = None,
 ) -> Rehearsal:
     """On the whole batch, with `hollowing`, it needs no room. Raises CannotSplit."""
-    trace = Trace(inputs, call.snapshot.covers, strict=True, hollowing=hollowing)
+    trace = Trace(inputs, call.snapshot.buffers.covers, strict=True, hollowing=hollowing)
     done = Rehearsal(trace)
     try:
         with modes.inference(False), call.aside(), modes.uncompiled(), modes.without_reentry():
-            _run(done, call, inputs, Tracing(trace, path, figures), path)
+            _run(done, call, inputs, Tracing(trace, path, figures), path, transcript)
     except BaseException as error:
         clear_frames(error)
         _fill_hollows(trace)
@@ -99,12 +101,17 @@ def _dropped(_: None) -> NoReturn:
 
 
 def _run(
-    done: Rehearsal, call: Call, inputs: list[Any], tracing: Tracing, path: Path | None
+    done: Rehearsal,
+    call: Call,
+    inputs: list[Any],
+    tracing: Tracing,
+    path: Path | None,
+    transcript: Transcript | None,
 ) -> None:
     trace, since = tracing.trace, internals.next_sequence_number()
     dropping = torch.autograd.graph.saved_tensors_hooks(trace.note_saved, _dropped)
     with call.settings.applied(), dropping, _tracing_functions(tracing), tracing.around():
-        result = evaluate(call, inputs, tracing)
+        result = evaluate(call, inputs, tracing, transcript and transcript.written(inputs))
     if path:
         path.finish()
     if trace.effect:  # the forward has caught the error
@@ -129,7 +136,7 @@ def _run(
         done.state[place] = [parts.spec, *described(parts.leaves)]
     if trace.has_checkpoint and (done.state or _has_written(call, trace)):
         raise CannotSplit("it keeps state, which its checkpoint may advance in the backward too")
-    done.buffers = [(name, tracing.value_of(x)) for name, x in call.snapshot.buffers_now()]
+    done.buffers = [(name, tracing.value_of(x)) for name, x in call.snapshot.buffers.named()]
     done.statistics = {tracing.value_of(buffer).root for buffer in call.running_statistics()}
     with internals.as_plain_tensors():
         outputs = [leaf for leaf in result.leaves if isinstance(leaf, Tensor)]

@@ -181,9 +181,9 @@ class Tracing(Collector):
         for name, given in options.items():
             if rows := rows_of(given):  # its operands have the samples where it has them
                 found = _described(rows.recipe, [x.value() for x in rows.recipe.operands])
-                operands += [
-                    (name, self.value_of(x.movedim(-1, rows.form.dim))) for x in found["rows"]
-                ]
+                with internals.no_torch_function():
+                    moved = [x.movedim(-1, rows.form.dim) for x in found["rows"]]
+                operands += [(name, self.value_of(x)) for x in moved]
                 operands += [("shared", self.value_of(x)) for x in found["shared"]]
                 numbers[name] = found["recipe"]
             elif isinstance(given, Tensor):
