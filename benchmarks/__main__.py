@@ -14,9 +14,11 @@ from types import ModuleType
 
 import torch
 
-from benchmarks import memory, ooms, paging, speed
+from benchmarks import host, memory, ooms, paging, savers, speed
 from benchmarks.training import Settings
 from benchmarks.workloads import WORKLOADS
+
+MODELS = *WORKLOADS, "small_transformer"
 
 
 def _late(name: str) -> ModuleType:
@@ -25,9 +27,11 @@ def _late(name: str) -> ModuleType:
 
 
 SECTIONS = {
+    "host": lambda settings: host.costs(settings.pairs),
     "time": speed.steps,
     "recompute": speed.recomputation,
     "paging": lambda _: paging.costs(),
+    "savers": lambda _: savers.compare(),
     "memory": memory.peaks,
     "sizes": memory.sizes,
     "ooms": lambda _: ooms.count(),
@@ -41,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--pairs", type=int, default=11, help="timed steps of each contender")
     parser.add_argument("--scale", type=int, help="multiplies batch sizes (CPU: 1, CUDA: 32)")
     options = parser.parse_args()

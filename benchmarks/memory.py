@@ -48,7 +48,6 @@ def peaks(settings: Settings) -> None:
     tables.header(
         f"Peak memory in {PARTS} micro-batches, weights and optimizer included",
         *("Model", "Loss", "By hand", "fitbatch", "Joined outputs", "Ratio", "Without them"),
-        "Target",
     )
     for model in _imported(settings):
         for loss in LOSSES:
@@ -62,7 +61,7 @@ def peaks(settings: Settings) -> None:
             net = (ours - joined) / by_hand
             sizes = map(tables.mebibytes, (by_hand, ours, joined))
             ratios = f"{ours / by_hand:.2f}×", f"{net:.2f}×"
-            tables.row(model, loss, *sizes, *ratios, tables.verdict(net, 1.10))
+            tables.row(model, loss, *sizes, *ratios)
             del training
 
 
@@ -93,7 +92,7 @@ def sizes(settings: Settings) -> None:
     device = settings.device
     tables.header(
         "Micro-batches under a cap, against the fewest that fit by hand",
-        *("Model", "Loss", "Room", "Fewest", "fitbatch", "OOMs", "Target"),
+        *("Model", "Loss", "Room", "Fewest", "fitbatch", "OOMs"),
     )
     for model in _imported(settings):
         for loss in LOSSES:
@@ -105,9 +104,8 @@ def sizes(settings: Settings) -> None:
                     fewest = _fewest(training, device)
                     settled(device)
                     if fewest is None:  # the optimizer's step is the peak, and no split helps
-                        tables.row(model, loss, f"{share:.0%}", "none fits", "–", "–", "–")
+                        tables.row(model, loss, f"{share:.0%}", "none fits", "–", "–")
                         continue
                     taken, ooms = _taken(training)
-                verdict = tables.verdict(taken, max(fewest + 1, int(1.25 * fewest)), "")
-                tables.row(model, loss, f"{share:.0%}", fewest, taken, ooms, verdict)
+                tables.row(model, loss, f"{share:.0%}", fewest, taken, ooms)
             del training

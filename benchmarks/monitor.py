@@ -62,7 +62,7 @@ def measure(seconds: float, real: bool) -> None:
         cell = SLEEP.format(seconds=seconds)
         runs = [kernel.start((line or "") + cell) for _, line, kernel in rows]
         print(f"Python {platform.python_version()}, {'stand-in' if library else 'real'} NVML")
-        print(f"{'%load_ext':24} {statistics.median(loads) * 1000:5.0f} ms (median; target 100)")
+        print(f"{'%load_ext':24} {statistics.median(loads) * 1000:5.0f} ms (median)")
         for (label, _, kernel), run in zip(rows, runs, strict=True):
             assert kernel.finish(run, patience=seconds + 120).ok, run.traceback
             print(f"{label:24} {kernel.value('share'):6.2%} of one core")

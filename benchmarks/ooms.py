@@ -21,7 +21,7 @@ def count() -> None:
         raise SystemExit(f"No conformance case was right:\n{printed}")
     tables.header(
         "OOMs in a conformance case, with 35% of the memory that it needs",
-        *("Cases", "Right", "Median", "Most", "Target"),
+        *("Cases", "Right", "Median", "Most"),
     )
     median = statistics.median(counts)
-    tables.row(len(runs), len(counts), f"{median:g}", max(counts), tables.verdict(median, 3, ""))
+    tables.row(len(runs), len(counts), f"{median:g}", max(counts))

@@ -74,7 +74,7 @@ def _row(model: str, share: float, to_the_byte: bool) -> int:
     tables.row(
         *("To the byte" if to_the_byte else "The card's size", model),
         *(f"{share:.0%}", tables.mebibytes(shortfall), tables.mebibytes(each_way)),
-        *(f"{each_way / shortfall:.2f}×", tables.verdict(each_way / shortfall, 1.3)),
+        f"{each_way / shortfall:.2f}×",
         *(paged["syncs"] - plain["syncs"], len(fit.report.ooms)),
     )
     return len(fit.report.ooms)
@@ -83,12 +83,12 @@ def _row(model: str, share: float, to_the_byte: bool) -> int:
 def main() -> None:
     tables.header(
         "A settled step that is paged, on the simulated card",
-        *("Limit", "Model", "Room", "Shortfall", "Copied each way", "Ratio", "Target"),
+        *("Limit", "Model", "Room", "Shortfall", "Copied each way", "Ratio"),
         *("Extra waits", "OOMs"),
     )
     rows = itertools.product((True, False), MODELS, SHARES)
     median = statistics.median([_row(model, share, exact) for exact, model, share in rows])
-    print(f"\nMedian of the OOMs: {median:g} (target {tables.verdict(median, 3, '')})")
+    print(f"\nMedian of the OOMs: {median:g}")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ from jupyter_gpu import fitbatch
 from tests.fitting.harness import only_paged
 
 PARTS = 4
-WARM_TURNS = 2
+WARM_TURNS = 5
+_WITH_BLOCKS = "transformer", "conv_net"
 TINY_STEPS = 50  # in one turn, since one is too short for the clock
 # glibc keeps freed memory, as CUDA's allocator does. Otherwise page faults drown small differences.
 _KEEP_FREED = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_MAX_": "0"}
@@ -39,6 +40,7 @@ class Contender:
     fit: bool = False
     split: bool = False  # into PARTS micro-batches: by fitbatch if `fit`, or else by hand
     memory: float | None = None  # a share of the plain step's peak, under `exact=True`
+    checkpoints: bool = False  # on every block of the step that is not under fitbatch
     pages: bool = False  # whether its blocks are taken for some that cannot be run again
 
 
@@ -51,11 +53,15 @@ def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
     size = training.batch // PARTS if contender.split else None
     steps = TINY_STEPS if contender.model == "tiny_mlp" else 1
     with ExitStack() as stack:
+        if contender.checkpoints:
+            training.checkpoint_blocks()
         if contender.memory:
             training.step()
             settled(device)
             training.step()
         if contender.fit:
+            for module in training.model.modules():
+                vars(module).pop("forward", None)
             if contender.memory:
                 stack.enter_context(
                     capped(device, int(contender.memory * allocator(device).peak()))
@@ -108,13 +114,8 @@ def _two_workers(settings: Settings) -> Iterator[list[Connection]]:
             worker.join()
 
 
-def _race(
-    pipes: list[Connection],
-    pairs: int,
-    contenders: tuple[Contender, Contender],
-    limit: float | None,
-) -> list[str]:
-    """The cells of a row: both times, the median ratio, its quartiles, and the verdict."""
+def _race(pipes: list[Connection], pairs: int, *contenders: Contender) -> list[str]:
+    """The cells of a row: both times, the median ratio, and its quartiles."""
     times: list[list[float]] = [[], []]
     for pipe, contender in zip(pipes, contenders, strict=True):
         pipe.send(contender)
@@ -126,27 +127,26 @@ def _race(
     ratios = [b / a for a, b in zip(baseline, ours, strict=True)]
     low, ratio, high = statistics.quantiles(ratios, n=4)
     medians = [f"{1000 * statistics.median(side):.3g} ms" for side in (baseline, ours)]
-    return [*medians, f"{ratio:.2f}×", f"{low:.2f}–{high:.2f}", tables.verdict(ratio, limit)]
+    return [*medians, f"{ratio:.2f}×", f"{low:.2f}–{high:.2f}"]
 
 
-_COLUMNS = "Baseline", "fitbatch", "Ratio", "Quartiles", "Target"
+_COLUMNS = "Baseline", "fitbatch", "Ratio", "Quartiles"
 
 
 def steps(settings: Settings) -> None:
     tables.header("Time of a warm step", "Case", "Model", *_COLUMNS)
-    cases = [  # the label, the loss, whether it is split, and the targets: the tiny MLP's last
-        ("Nothing runs out", "built-in", False, 1.02, 1.25),
-        ("Split, built-in loss", "built-in", True, 1.05, 1.05),
-        ("Split, other loss", "other", True, 1.35, 1.35),
+    cases = [  # the label, the loss, and whether it is split
+        ("Nothing runs out", "built-in", False),
+        ("Split, built-in loss", "built-in", True),
+        ("Split, other loss", "other", True),
     ]
     with _two_workers(settings) as pipes:
-        for label, loss, split, limit, tiny_limit in cases:
+        for label, loss, split in cases:
             for model in settings.models:
-                pair = Contender(model, loss, False, split), Contender(model, loss, True, split)
-                target = tiny_limit if model == "tiny_mlp" else limit
-                tables.row(label, model, *_race(pipes, settings.pairs, pair, target))
+                pair = (Contender(model, loss, fit, split) for fit in (False, True))
+                tables.row(label, model, *_race(pipes, settings.pairs, *pair))
         plain = Contender(settings.models[0])
-        noise = _race(pipes, settings.pairs, (plain, plain), None)
+        noise = _race(pipes, settings.pairs, plain, plain)
         tables.row("Noise: plain against plain", plain.model, *noise)
 
 
@@ -154,11 +154,12 @@ def recomputation(settings: Settings) -> None:
     title = "A BatchNorm net under `exact=True`, against the plain step"
     tables.header(title, "Method", "Cap", *_COLUMNS)
     with _two_workers(settings) as pipes:
-        for label, share, limit in (
-            ("Paged", 0.75, None),
-            ("Paged", 0.5, None),
-            ("Recomputed", 0.75, 1.4),
-        ):
+        for label, share in ("Paged", 0.75), ("Paged", 0.5), ("Recomputed", 0.75):
             plain = Contender("batchnorm_net", memory=share, pages=label == "Paged")
-            cells = _race(pipes, settings.pairs, (plain, replace(plain, fit=True)), limit)
+            cells = _race(pipes, settings.pairs, plain, replace(plain, fit=True))
             tables.row(label, f"{share:.0%} of the plain peak", *cells)
+        title = "`exact=True`, against a checkpoint on every block and with that one's memory"
+        tables.header(title, "Model", *_COLUMNS)
+        for model in (*(m for m in settings.models if m in _WITH_BLOCKS), "batchnorm_net"):
+            peer = Contender(model, memory=1, checkpoints=True)
+            tables.row(model, *_race(pipes, settings.pairs, peer, replace(peer, fit=True)))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks import workloads
 
@@ -28,6 +31,12 @@ class Training:
         self.x, self.y = torch.cat([work.x] * scale), torch.cat([work.y] * scale)
         self.batch = len(self.x)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
+
+    def checkpoint_blocks(self) -> None:
+        """As one would by hand: each layer of a transformer, or each stage of a conv net."""
+        layers = [m for m in self.model.modules() if isinstance(m, nn.TransformerEncoderLayer)]
+        for block in layers or [m for m in self.model.children() if isinstance(m, nn.Sequential)]:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
     def step(self, micro_batch: int | None = None) -> None:
         self.optimizer.zero_grad()

@@ -28,12 +28,18 @@ def _focal(logits: Tensor, y: Tensor) -> Tensor:
     return -((1 - picked.exp()) ** 2 * picked).mean()
 
 
-def transformer(device: str = "cpu", batch: int = 32) -> Workload:
-    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
-    body = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
-    model = nn.Sequential(nn.Embedding(256, 128), body, nn.Linear(128, 256)).to(device)
-    x, y = torch.randint(256, (2, batch, 64), device=device)
+def transformer(
+    device: str = "cpu", batch: int = 32, depth: int = 4, width: int = 128, tokens: int = 64
+) -> Workload:
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+    body = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
+    model = nn.Sequential(nn.Embedding(256, width), body, nn.Linear(width, 256)).to(device)
+    x, y = torch.randint(256, (2, batch, tokens), device=device)
     return Workload(model, x, y, _builtin, lambda m, x, y: _focal(m(x), y))
+
+
+def small_transformer(device: str = "cpu") -> Workload:
+    return transformer(device, depth=3, width=96, tokens=48)
 
 
 def conv_net(device: str = "cpu", batch: int = 64) -> Workload:

@@ -2,7 +2,8 @@
 
 The pager costs every operator some microseconds, so it cannot stay on. It is on:
 
-- from the start of the cell, and for each new model, until two steps have fitted;
+- from the start of the cell, and for each new model, until two steps have fitted, unless a proof
+  shows that they take less than half of what is free;
 - for a step whose input is larger than any before;
 - when a card's free memory has fallen to near what a step takes;
 - for a forward with side effects, which could not be rewound;
@@ -30,7 +31,7 @@ from torch.optim import Optimizer
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.microbatch import Context
 from jupyter_gpu.fitting.paging import one_weight_at_a_time
-from jupyter_gpu.fitting.planning import Plain, Site, Tiled
+from jupyter_gpu.fitting.planning import MicroBatch, Plain, Site, Tiled
 from jupyter_gpu.fitting.recording import ModelCall, Tape
 from jupyter_gpu.fitting.utils import cards, internals
 from jupyter_gpu.fitting.utils.errors import operator_in
@@ -41,6 +42,7 @@ from jupyter_gpu.patching import Patch, Replaced
 _STEPS = 2
 _MOST_CALLS = 1000  # that wait for those steps, where a loop has no backward
 _NEAR = 1.5  # times a step's peak
+_BESIDE = 4  # times the gradients and the outputs: for an optimizer's state and for the loss
 _FALLEN = 0.02  # of the free memory
 
 
@@ -148,6 +150,17 @@ class Guard:
         if steps != self._looked_at or not training:
             self._looked_at = steps
             self._look_at(devices, training)
+
+    def before_split(self, call: Call, site: Site, plan: MicroBatch) -> None:
+        """The proof has told what the step takes, so an OOM may be unlikely after all."""
+        pager, devices, cost = self._pager, call.devices(), plan.spec.cost
+        if pager.has_run_out or not (pager.is_on and devices) or self._tape.waiting():
+            return
+        need = site.memory.need(cost, plan.work * plan.size / plan.batch_size, False)
+        need += _BESIDE * (cost.fixed + cost.outputs * plan.work)
+        if all(card.type == "cuda" and 2 * need < cards.unallocated(card) for card in devices):
+            self._peak = max(self._peak, int(need))
+            pager.stop()
 
     def unwatched_call(self) -> None:
         """A module with the user's hooks, which would notice a second try."""

@@ -128,10 +128,10 @@ class _Gate:
 
 def _entry(name: str, original: Any) -> Any:
     gate: _Gate | None = _Gate()
-    is_compiling, ident = _is_compiling, get_ident
+    is_traced, is_compiling, ident = torch.compiler.is_dynamo_compiling, _is_compiling, get_ident
 
     def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if gate is None or is_compiling() or gate.interception.listener != ident():
+        if gate is None or is_traced() or gate.interception.listener != ident() or is_compiling():
             return original(self, *args, **kwargs)
         return gate.sessions[-1].call(self, name, original.__get__(self), args, kwargs)
 
@@ -192,7 +192,8 @@ def _patch_backward() -> None:
 
     def claiming(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         results = real_grad(outputs, inputs, *args, **kwargs)
-        built = [tensor for tensor in pytree.tensors_in(results) if tensor.grad_fn]
+        found = results if type(results) is tuple else pytree.tensors_in(results)
+        built = [tensor for tensor in found if tensor is not None and tensor.grad_fn]
         if built and not internals.in_transform():
             graph.claim_derivative(built, pytree.tensors_in((outputs, args, kwargs)))
         return results

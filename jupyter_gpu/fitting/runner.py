@@ -234,6 +234,7 @@ class Runner:
         return Split(call, site, plan, self.context)
 
     def _split(self, call: Call, site: Site, hints: Hints, plan: MicroBatch) -> Any:
+        self.guard.before_split(call, site, plan)
         job = self._job(call, site, plan)
         outcome, defer = Outcome(job, self._resume), hints.defer
         if defer is None:

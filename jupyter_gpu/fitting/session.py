@@ -37,7 +37,7 @@ _TRIVIAL = placeholder.METADATA | {
 _HOOKING = (Tensor.register_hook, Tensor.retain_grad)
 _LARGE_OUTPUT = 1 << 18  # bytes; below that, a loss without a gradient is not worth watching
 _PATIENCE = 4  # backwards that a call may wait through while operations are still recorded
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _is_traced = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling
 
 
 class _Watcher(TorchFunctionMode):
@@ -47,7 +47,12 @@ class _Watcher(TorchFunctionMode):
         self._session = session
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_compiling() or func in _TRIVIAL or interception.listener != self._session.thread:
+        if (
+            _is_traced()
+            or func in _TRIVIAL
+            or interception.listener != self._session.thread
+            or _is_compiling()
+        ):
             return func(*args, **kwargs) if kwargs else func(*args)
         if len(types) > 1 and placeholder.Lazy in types and set(types) - {placeholder.Lazy, Tensor}:
             # Another subclass may get there first, and take the placeholder for a plain tensor.

@@ -251,3 +251,22 @@ def test_with_memory_to_spare_watching_never_waits_for_the_card(card):
     with jupyter_gpu.fitbatch():
         job.run(2)
         assert waits() == plain
+
+
+@pytest.mark.parametrize("loss", [torch.nn.functional.cross_entropy, harness.contrastive])
+def test_a_split_step_takes_few_kernels_and_one_wait(card, loss):
+    job = Job(harness.with_batchnorm, loss)
+
+    def counted(parts):
+        before = card.counters()
+        job.optimizer.zero_grad()
+        for part in zip(job.x.chunk(parts), job.y.chunk(parts), strict=True):
+            job.forward(*part).backward()
+        job.optimizer.step()
+        return [card.counters()[key] - before[key] for key in ("launches", "syncs")]
+
+    launches, waits = counted(4)
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        ours = [counted(1) for _ in range(4)][-1]
+    assert ours[0] <= launches * (1.5 if loss is harness.contrastive else 1.15)
+    assert ours[1] <= waits + 1

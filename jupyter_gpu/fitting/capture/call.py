@@ -127,10 +127,15 @@ class Call:
         ]
         return pytree.outline(self.spec), *leaves, self.snapshot.switches(), self.settings
 
-    def numbers(self) -> Hashable:
+    def numbers(self) -> tuple[Any, ...]:
         """All else that the forward is given or finds on the model, and that is not a tensor."""
         others = [pickle.dumps(leaf) for leaf in self.leaves if not isinstance(leaf, Tensor)]
-        return *others, *pytree.numbers(self.spec), *self.snapshot.numbers()
+        return *self.snapshot.numbers(), *others, *pytree.numbers(self.spec)
+
+    def build(self) -> list[Any]:
+        """What a proof takes to be unchanged while a cell runs. It holds no tensor."""
+        weights = [(id(x), x.dtype, x.device) for x in self.weights]
+        return [*weights, *map(id, self.anatomy.descendants), *self.anatomy.variables.code]
 
     def original(self) -> Any:
         self.attempted = True

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import compress
-from operator import methodcaller
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -16,11 +18,12 @@ from jupyter_gpu.fitting.capture.buffers import Buffers
 from jupyter_gpu.fitting.capture.contents import Contents, unchanged
 from jupyter_gpu.fitting.utils import host
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
+from jupyter_gpu.patching import Undo
 
 _BULKY = 1 << 14  # bytes
 _PLAIN = frozenset(contents.PLAIN)
 OUTSIDE = -1  # in place of a module's position, for a global variable
-_training = methodcaller("get", "training")
+_training = operator.methodcaller("get", "training")
 
 
 class _Released:
@@ -75,10 +78,31 @@ class Snapshot:
     def numbers(self) -> list[object]:
         """Such as an epoch, with which a part of the forward may begin."""
         found = [x for x in self._plain if type(x) in (int, float)]
-        found += [x for x in self._variables if type(x) in contents.PLAIN]
+        found += [x if type(x) in _PLAIN else None for x in self._variables]
         if self._anatomy.has_users_code:
             found += [x for container in self._containers.values() for x in container.settings()]
-        return [x for x in found if x == x]
+        return [x if x == x else None for x in found]
+
+    def number_places(self) -> list[tuple[Any, Any]]:
+        """Where the snapshot has the first of its `numbers`, those that are in no container."""
+        homes = ((home, key) for home in self._attributes for key in home)
+        places = [(home, key) for home, key in homes if type(home[key]) in (int, float)]
+        return places + [(self._variables, index) for index in range(len(self._variables))]
+
+    @contextmanager
+    def with_numbers(self, numbers: dict[int, Any]) -> Iterator[None]:
+        """Within it, `restore` gives the model these, by their position among the `numbers`."""
+        places = self.number_places()
+        before = {position: operator.getitem(*places[position]) for position in numbers}
+
+        def put(values: dict[int, Any]) -> None:
+            for position, value in values.items():
+                operator.setitem(*places[position], value)
+            self._values = values_of(self._attributes)
+
+        with Undo(lambda: put(before)):
+            put(numbers)
+            yield
 
     def _keep_attributes(self) -> None:
         self._attributes = list(map(dict.copy, self._anatomy.custom_attributes(self._root)))

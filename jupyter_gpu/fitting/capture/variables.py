@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CellType, CodeType, FunctionType
@@ -35,6 +36,7 @@ class Variables:
         self.names: list[str] = []  # of the numbers and flags
         self.containers: dict[str, Any] = {}
         self.generators: list[Any] = []
+        self.code: list[CodeType] = []  # of the functions that were followed
         self._homes: list[Home] = []
         waiting: list[Any] = [x for owner in owners for x in getattr(owner, "__mro__", [owner])]
         seen: set[int] = set()
@@ -42,6 +44,8 @@ class Variables:
             owner = waiting.pop()
             if _is_users(owner) and id(owner) not in seen:
                 seen.add(id(owner))
+                if isinstance(owner, FunctionType):
+                    self.code.append(getattr(inspect.unwrap(owner), "__code__", owner.__code__))
                 waiting += [self._note(name, home) for name, home in _places_in(owner)]
 
     def _note(self, name: str, home: Home) -> Any:

@@ -58,9 +58,10 @@ class Split(Job):
         self._writes: list[bool] | None = None
         self._rng_state: dict[Chunk, RngState] = {}
         self._path = Path(plan.spec.reads)
-        # The user's code may read anything, so its first micro-batch is traced in every step.
+        # The user's code may read anything, so its first micro-batch is compared in every step.
         traced = plan.chunks if plan.spec.is_ragged else plan.chunks[:1]
-        self._traced = set(traced if call.anatomy.has_users_code else ())
+        is_due = call.anatomy.has_users_code or plan.spec.checked[plan.chunks[0].size].is_due
+        self._traced = set(traced if is_due else ())
         self._compared = {plan.chunks[0]} if plan.spec.serial == call.serial else set()
         self.figures: dict[int, Tensor] = {}  # those of the first micro-batch, by their leaf
         self._state: dict[tuple[int, str], object] = {}

@@ -170,6 +170,17 @@ class Pager:
         finally:
             meters[:] = [other for other in meters if other is not meter]
 
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Off within it, unless an OOM has taught it something that it would forget."""
+        if rests := self.is_on and not self.has_run_out:
+            self.stop()
+        try:
+            yield
+        finally:
+            if rests:
+                self.start()
+
     def standing_by(self) -> Replaced:
         """Within it, an operator that does not fit raises its OOM, and nothing leaves for it."""
         return Replaced([(vars(self.mode), "evicts", False)] if self.mode else [])

@@ -37,7 +37,15 @@ from jupyter_gpu.fitting.utils import errors, graph, internals
 from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason, Why
 from jupyter_gpu.fitting.utils.journal import Journal
 from jupyter_gpu.fitting.utils.logs import log
-from jupyter_gpu.fitting.verify import Hollowing, Outdated, Proof, digests_now, prove
+from jupyter_gpu.fitting.verify import (
+    Conditions,
+    Hollowing,
+    Outdated,
+    Proof,
+    conditions_of,
+    digests_now,
+    prove,
+)
 
 _KEPT_AT_FIRST = 0.3  # of the layers; the second stage of checkpointing keeps the last block only
 _SAFELY_SMALLER = 0.6  # of the work that did not fit, where there is no estimate
@@ -83,6 +91,7 @@ class Planner:
                 log.debug("%s has more room than in the last run, so it starts afresh", call.name)
                 known = None
             site = known.lessons() if known else Site(self.micro_batch)
+            site.meet(call, self.exact, known)
             sites[key] = self._sites[build] = site
         return site
 
@@ -99,7 +108,7 @@ class Planner:
             kept.pop(build, None)
             site.trial.cannot_page()  # which lets go of a batch
             if site.memory.room is not None and not (site.gave_up or refused):
-                kept[build] = site.lessons()
+                kept[build] = site.lessons(with_proofs=True)
         for oldest in list(kept)[:-_MOST_REMEMBERED]:
             del kept[oldest]
 
@@ -149,6 +158,13 @@ class Planner:
         leaves = [weight for weight in call.weights if call.settings.grad and weight.is_leaf]
         model.old_gradients = sum(leaf.nbytes for leaf in leaves if leaf.grad is not None)
 
+    def _find(self, call: Call, site: Site) -> Proof | Why:
+        def widen(proof: Proof, positions: list[int]) -> dict[int, Conditions]:
+            with self._pager.metered():
+                return conditions_of(call, proof, positions, self._in_a_rehearsal(call, site))
+
+        return site.proofs.find(call, functools.partial(self._prove, call, site), widen)
+
     def _prove(self, call: Call, site: Site) -> Proof:
         if fault := internals.self_test_of_backward():
             raise CannotSplit(internals.unsupported(fault).rstrip("."))
@@ -159,7 +175,7 @@ class Planner:
             raise CannotSplit(Reason.SINGLE_SAMPLE)
         site.guard_again()
         try:
-            with self._pager.metered():
+            with self._pager.resting(), self._pager.metered():
                 spec = prove(call, self._in_a_rehearsal(call, site))
         except CannotSplit as refusal:
             if refusal.why.reason is Reason.TOO_LARGE and not site.needs_values:
@@ -182,7 +198,7 @@ class Planner:
         self.budget_tiles(call)
         found: Proof | Why = Why(Reason.MODEL, CHANGES)
         if not site.trial.has_failed:
-            found = site.proofs.find(call, functools.partial(self._prove, call, site))
+            found = self._find(call, site)
         if isinstance(found, Why):
             plan = self._plan_whole(call, site, hints, found)
         else:
@@ -224,7 +240,7 @@ class Planner:
         if site.memory.room is None:
             site.memory.did_not_fit_plainly(call.work())
             self._measure(call, site.memory)
-        spec = site.proofs.find(call, functools.partial(self._prove, call, site))
+        spec = self._find(call, site)
         if isinstance(spec, Why) or not spec.linear or site.stage:
             return None
         count, work = spec.in_dims.samples(call.inputs()), call.work()

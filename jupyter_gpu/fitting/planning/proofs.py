@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jupyter_gpu.fitting.batching import Cost
 from jupyter_gpu.fitting.capture import Call, extent
 from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason, Why
 from jupyter_gpu.fitting.utils.logs import log
-from jupyter_gpu.fitting.verify import Observation, Proof
+from jupyter_gpu.fitting.verify import Conditions, Observation, Proof
 
 _MOST_FINDINGS = 64
 _MOST_PROOFS = 256  # of one signature
+_MOST_FUTILE = 3  # looks in a row for numbers that a proof is not tied to
+_FIRST_USES = 4
+_SHARE_OF_TIME = 0.05  # for looking at a no again, after those
+
+Numbers = tuple[object, ...]
+Widen = Callable[[Proof, list[int]], dict[int, Conditions]]
 
 
 @dataclass
@@ -20,14 +27,28 @@ class _Proven:
     """A library's code is trusted between two sizes of input at which it was proven."""
 
     proof: Proof
-    numbers: Hashable
+    numbers: Numbers
     shapes: Hashable
     works: tuple[int, int]
+    conditions: dict[int, Conditions] = field(default_factory=dict)  # by the number's position
+    is_inherited: bool = False  # from an earlier run of the cell
 
-    def covers(self, call: Call, numbers: Hashable) -> bool:
+    def differences(self, numbers: Numbers) -> list[int]:
+        pairs = enumerate(zip(self.numbers, numbers, strict=False))
+        return [position for position, (then, now) in pairs if then != now]
+
+    def accepts(self, numbers: Numbers) -> bool:
+        if self.numbers == numbers or not self.conditions or len(self.numbers) != len(numbers):
+            return self.numbers == numbers
+        return all(
+            position in self.conditions and self.conditions[position].hold_for(numbers[position])
+            for position in self.differences(numbers)
+        )
+
+    def covers(self, call: Call, numbers: Numbers) -> bool:
         if self.is_for_one_call(call):
             return self.proof.serial == call.serial
-        if self.numbers != numbers or self.proof.in_dims.samples(call.inputs()) != self.samples:
+        if not self.accepts(numbers) or self.proof.in_dims.samples(call.inputs()) != self.samples:
             return False
         if call.anatomy.has_users_code:
             return self.shapes == _shapes(call)
@@ -51,11 +72,14 @@ class Finding:
     """For calls of one signature: the proofs, the latest first, or why there is none.
 
     A no is looked at again at uses 2, 4, 8 and so on, since a first call often sets things up.
+    The later looks are left out where they would take more than a small share of the time.
     """
 
     why: Why | None = None
     proven: list[_Proven] = field(default_factory=list)
     uses: int = 0
+    futile: int = 0
+    not_before: float = 0  # the time of the next look at a no
     call: int = -1  # the last one that was counted
     tried: list[Proof] = field(default_factory=list)  # for that call, and found outdated
     answers: (
@@ -69,20 +93,24 @@ class Proofs:
     def __init__(self) -> None:
         self.observation = Observation()
         self._findings: dict[Hashable, Finding] = {}
+        self._latest: Finding | None = None
         self._inspected = False
 
     def _finding(self, call: Call) -> Finding:
+        if self._latest and self._latest.call == call.serial:
+            return self._latest
         if len(self._findings) > _MOST_FINDINGS:
             self._findings.clear()
-        finding = self._findings.setdefault(call.signature(), Finding())
+        finding = self._latest = self._findings.setdefault(call.signature(), Finding())
         if finding.call != call.serial:
             finding.uses, finding.call = finding.uses + 1, call.serial
             finding.tried, finding.answers = [], ()
-            if finding.uses.bit_count() == 1:
+            is_cheap = finding.uses <= _FIRST_USES or time.monotonic() > finding.not_before
+            if finding.uses.bit_count() == 1 and is_cheap:
                 finding.why = None
         return finding
 
-    def find(self, call: Call, prove: Callable[[], Proof]) -> Proof | Why:
+    def find(self, call: Call, prove: Callable[[], Proof], widen: Widen) -> Proof | Why:
         if self._inspected:
             return Why(Reason.OUTPUT_INSPECTED)
         if self.observation.effect:
@@ -96,16 +124,40 @@ class Proofs:
             if fits and untried and known.covers(call, numbers):
                 finding.proven.sort(key=lambda other: other is not known)
                 return known.proof
+        start = time.monotonic()
         try:
             proof = prove()
         except CannotSplit as refusal:
             log.debug("%s cannot be split, since %s", call.name, refusal.why)
             finding.why = refusal.why
+            finding.not_before = start + (time.monotonic() - start) / _SHARE_OF_TIME
             return refusal.why
         log.debug("%s can be split along %s", call.name, proof.in_dims.dims)
         finding.proven = [old for old in finding.proven if not old.is_for_one_call(call)]
-        self._add(finding, _Proven(proof, numbers, _shapes(call), (call.work(), call.work())))
+        new = _Proven(proof, numbers, _shapes(call), (call.work(), call.work()))
+        if not new.is_for_one_call(call) and (moving := _moving(call, finding, numbers)):
+            new.conditions = widen(proof, moving)
+            finding.futile = 0 if new.conditions else finding.futile + 1
+        self._add(finding, new)
         return proof
+
+    def lasting(self) -> dict[Hashable, Finding]:
+        """What another run of the cell may start from, if it has the same model."""
+        kept = {}
+        for signature, finding in self._findings.items():
+            proven = [
+                replace(known, is_inherited=True)
+                for known in finding.proven
+                if not (known.proof.is_ragged or len(known.proof.cost.shares) > 1)
+            ]
+            if proven and not (finding.why or self._inspected):
+                kept[signature] = Finding(proven=proven)
+        return kept
+
+    def inherit(self, findings: dict[Hashable, Finding]) -> None:
+        self._findings = findings
+        for known in (known for finding in findings.values() for known in finding.proven):
+            known.proof.doubt()
 
     def is_refuted(self, call: Call) -> bool:
         return bool(self._inspected or self.observation.effect or self._finding(call).why)
@@ -132,6 +184,8 @@ class Proofs:
             finding.why = Why(
                 Reason.MODEL, "its micro-batches do not repeat the whole batch's steps"
             )
+        if answers is None and any(x.proof is proof and x.is_inherited for x in finding.proven):
+            finding.proven = [known for known in finding.proven if not known.is_inherited]
         finding.tried.append(proof)
         finding.answers = answers
 
@@ -152,3 +206,15 @@ class Proofs:
 
 def _shapes(call: Call) -> Hashable:
     return tuple(map(extent, call.inputs()))
+
+
+def _moving(call: Call, finding: Finding, numbers: Numbers) -> list[int]:
+    """The positions of the numbers that may be counters.
+
+    Only in the user's code, where a micro-batch that reads one is compared in every step.
+    """
+    if not (finding.proven and call.anatomy.has_users_code and finding.futile < _MOST_FUTILE):
+        return []
+    last, count = finding.proven[0], len(call.snapshot.number_places())
+    positions = {*last.conditions, *last.differences(numbers)}
+    return [i for i in sorted(positions) if i < count and type(numbers[i]) in (int, float)]

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jupyter_gpu.fitting.batching import Template, chunks_of, even_chunks
+from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.planning.memory import Shortage
 from jupyter_gpu.fitting.planning.memory_model import MemoryModel, tile_budget
 from jupyter_gpu.fitting.planning.one_pass import OnePass, Use
@@ -60,13 +65,22 @@ class Site:
     _largest: int = 0  # the most work of any call
     _whole_calls: int = 0
     _observed_at: int = -1  # the step
+    _model: tuple[weakref.ref[Any], list[Any]] | None = None  # with its build
+    _proven: Any = field(default_factory=WeakIdKeyDictionary)  # by the model: they may hold weights
 
     @property
     def pressed(self) -> bool:
         """Whether its calls need a plan."""
         return self.memory.too_big < math.inf or self.asked is not None
 
-    def lessons(self) -> Site:
+    def meet(self, call: Call, exact: bool, earlier: Site | None) -> None:
+        """At its first call. An earlier run's proofs serve only for that very model and code."""
+        self._model = weakref.ref(call.module), [exact, *call.build()]
+        build, findings = earlier._proven.pop(call.module, (None, {})) if earlier else (None, {})
+        if build == self._model[1]:
+            self.proofs.inherit(findings)
+
+    def lessons(self, with_proofs: bool = False) -> Site:
         """What is worth knowing at the start of another run of the cell."""
         site = Site(self.asked, replace(self.memory), self.stage, self.least, self.offloads_outputs)
         site.recomputation, site.too_big_in_tiles = (
@@ -75,6 +89,8 @@ class Site:
         )
         site.trial.has_failed = self.trial.has_failed
         site.proofs.observation.inherit(self.proofs.observation)
+        if with_proofs and self._model and (model := self._model[0]()) is not None:
+            site._proven[model] = self._model[1], self.proofs.lasting()
         return site
 
     def succeeded(self) -> None:

@@ -20,9 +20,10 @@ The micro-batches are then told the whole batch's answer, and `reads.Path` check
 `entries` has the rules for a batch that is ragged, or becomes so through a boolean index. A sum or
 a mean over the batch that only leads to outputs is set apart like a loss, in a second rehearsal.
 
-A proof holds for one set of shapes, numbers and answers. Where the forward has code of the user's,
-which may read anything, the first micro-batch of every step is compared as well, by its
-`transcript` or a trace. If it is ragged too, each call is proven and each micro-batch traced.
+A proof holds for one set of shapes, numbers and answers; `counters` widens that. Where the forward
+has code of the user's, which may read anything, the first micro-batch of every step is compared as
+well, by its `transcript` or a trace. If it is ragged too, each call is proven and each micro-batch
+traced. A proof from an earlier run of the cell is compared by a trace once, whoever's the code is.
 
 A replay runs in the backward, when the caller may have left a context that the forward reads, as
 Keras does with its training flag. So a paged step is rehearsed once more after its backward, and
@@ -32,6 +33,7 @@ Any doubt raises `CannotSplit`, which costs time and never correctness. An error
 own code is logged, and gives `Reason.CHECK_FAILED`.
 """
 
+from jupyter_gpu.fitting.verify.counters import Conditions, conditions_of
 from jupyter_gpu.fitting.verify.observation import Observation
 from jupyter_gpu.fitting.verify.proof import Proof, compared, digests_now, prove
 from jupyter_gpu.fitting.verify.reads import Outdated, Path
@@ -39,6 +41,7 @@ from jupyter_gpu.fitting.verify.trace import Hollowing
 from jupyter_gpu.fitting.verify.transcript import Departed
 
 __all__ = [
+    "Conditions",
     "Departed",
     "Hollowing",
     "Observation",
@@ -46,6 +49,7 @@ __all__ = [
     "Path",
     "Proof",
     "compared",
+    "conditions_of",
     "digests_now",
     "prove",
 ]

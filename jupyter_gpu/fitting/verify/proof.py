@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,8 +43,6 @@ from jupyter_gpu.fitting.verify.transcript import Departed, Transcript
 
 DIFFERS = "its forward depends on the size of the batch"
 _MOST_DEPARTURES = 2
-# PyTorch takes these fast paths only while no function mode is on.
-_FAST_PATHS = frozenset(["_native_multi_head_attention", "_transformer_encoder_layer_fwd"])
 
 
 @dataclass
@@ -54,8 +52,10 @@ class _Check:
     digests: frozenset[int]
     transcript: Transcript | None = None
     departures: int = 0  # from a transcript, in a row
+    is_due: bool = False  # a comparison, whoever's the code is
 
     def adopt(self, transcript: Transcript | None) -> None:
+        self.is_due = False
         if transcript and transcript.is_complete:
             self.transcript = transcript
         else:
@@ -79,6 +79,14 @@ class Proof(ChunkSpec):
         """Then sizes depend on values, and a branch on a size may go any way in any micro-batch."""
         return bool(self.whole.following.sizes.entries)
 
+    def wants_a_transcript(self, call: Call) -> bool:
+        return call.anatomy.has_users_code and not self.is_ragged
+
+    def doubt(self) -> None:
+        """Anything may have changed, as between two cells."""
+        for size, check in self.checked.items():
+            self.checked[size] = _Check(check.digests, None, check.departures, is_due=True)
+
     def check(self, call: Call, chunks: Iterable[Chunk]) -> None:
         """Rehearses a micro-batch of each size that is new. Raises CannotSplit or Outdated."""
         for chunk in chunks:
@@ -87,10 +95,15 @@ class Proof(ChunkSpec):
                     self.checked[chunk.size] = self._checked(call, chunk)
 
     def _checked(self, call: Call, chunk: Chunk) -> _Check:
+        if self.wants_a_transcript(call):
+            # Under a function mode, some of PyTorch's layers leave their fast path.
+            with suppress(CannotSplit):
+                return self._rehearsed(call, chunk, Transcript())
+        return self._rehearsed(call, chunk, None)
+
+    def _rehearsed(self, call: Call, chunk: Chunk, transcript: Transcript | None) -> _Check:
         following = self.whole.following
         inputs = batching.inputs_of(call.inputs(), self.in_dims.dims, chunk)
-        is_wanted = call.anatomy.has_users_code and not (self.is_ragged or self.whole.has_fast_path)
-        transcript = Transcript() if is_wanted else None
         part = rehearse(call, inputs, Path(self.reads), None, self.figures, transcript)
         nodes = [n for n in part.trace.nodes if n.digest is not None and not n.is_hidden]
         odd = [node.use.name for node in nodes if not following.allows(node, chunk.size)]
@@ -119,7 +132,6 @@ class _Whole:
     outcome: Any
     shapes: Shapes  # of the outputs
     dims: Dims
-    has_fast_path: bool
 
 
 @contextmanager
@@ -238,7 +250,6 @@ def _proof(
             whole.outcome(),
             tuple(value.shape for value, _ in tensors),
             tuple(dim if isinstance(dim, int) else getattr(dim, "dim", None) for _, dim in tensors),
-            any(node.use.name in _FAST_PATHS for node in whole.trace.nodes),
         ),
     )
 
@@ -292,7 +303,8 @@ def compared(call: Call, inputs: list[Any], path: Path, proof: Proof, size: int)
         check.departures = 0
         return result
     tracing = Tracing(Trace(inputs, call.snapshot.buffers.covers, strict=True), path, proof.figures)
-    transcript = Transcript() if check.departures < _MOST_DEPARTURES else None
+    is_wanted = proof.wants_a_transcript(call) and check.departures < _MOST_DEPARTURES
+    transcript = Transcript() if is_wanted else None
     path.begin()
     with tracing.around():
         result = evaluate(call, inputs, tracing, transcript and transcript.written(inputs))

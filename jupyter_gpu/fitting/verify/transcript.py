@@ -18,6 +18,7 @@ the user's. A tensor that was made out of sight is another object each time, and
 from __future__ import annotations
 
 import enum
+import inspect
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -101,7 +102,8 @@ class _Describer(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         with internals.no_torch_function():
             named = (*kwargs, self._described(kwargs.values())) if kwargs else ()
-            self._take((getattr(func, "__wrapped__", func), types, self._described(args), named))
+            real = inspect.unwrap(func) if hasattr(func, "__wrapped__") else func  # as in a patch
+            self._take((real, types, self._described(args), named))
         self.position += 1
         position = self.position
         result = func(*args, **kwargs) if kwargs else func(*args)
