@@ -8,7 +8,7 @@ The pager costs every operator some microseconds, so it cannot stay on. It is on
 - when a card's free memory has fallen to near what a step takes;
 - for a forward with side effects, which could not be rewound;
 - for a call with a cache, hooks or cuDNN's dropout, unless its cards are more than half empty;
-- until two steps have gone by in which nothing was sent to the host.
+- until two steps have gone by in which nothing had to go to the host.
 
 Nearly every first OOM is thus met inside an operator, and that step ends by paging. Any other is
 a surprise, which turns the pager on for a second try.
@@ -130,9 +130,11 @@ class Guard:
         if pager.has_run_out:
             self._planner.is_crowded = any(entry.paged for entry in self._tape.waiting())
         pager.note_call()
+        if steps != self._looked_at:
+            pager.fetch_idle()
         self._calls_left, self._patience = self._calls_left - 1, self._patience - 1
-        if pager.sent != self._sent or pager.has_pages_away:
-            self._sent = pager.sent
+        if pager.needed != self._sent or pager.has_pages_away:
+            self._sent = pager.needed
             self.arm(training, _STEPS + (not training))
         elif site and (unknown := site.steps_to_guard(call.work())):
             self.arm(training, unknown)

@@ -29,19 +29,19 @@ class _Arrangement(NamedTuple):
     """Positions among the buffers. It serves every call at which they have the same forms."""
 
     forms: list[Any]
-    dense: list[int]
     small: list[list[int]]  # in groups that can be concatenated
     large: list[int]
 
 
 def _arranged(buffers: list[Any], forms: list[Any]) -> _Arrangement:
     dense = [i for i, buffer in enumerate(buffers) if buffer is not None and host.is_dense(buffer)]
-    groups, large = defaultdict(list), list[int]()
+    groups: dict[Any, list[int]] = defaultdict(list)
+    large: list[int] = []
     for index in dense:
         buffer = buffers[index]
         is_small = buffer.numel() <= _SMALL
         (groups[buffer.device, buffer.dtype, buffer.ndim == 1] if is_small else large).append(index)
-    return _Arrangement(forms, dense, list(groups.values()), large)
+    return _Arrangement(forms, list(groups.values()), large)
 
 
 class Buffers:
@@ -56,12 +56,12 @@ class Buffers:
             if not rests_in_eval or training[index] is not False
         ]
         self._counts = list(map(len, self._homes))
-        self._keys = list(chain.from_iterable(map(_keys, self._homes)))
+        self._keys: list[str] = list(chain.from_iterable(map(_keys, self._homes)))
         buffers = self._buffers = values_of(self._homes)
         forms = [None if x is None else (_form(x), x.numel()) for x in buffers]
         if anatomy.arrangement is None or anatomy.arrangement.forms != forms:
             anatomy.arrangement = _arranged(buffers, forms)
-        _, _, small, self._large = anatomy.arrangement
+        _, small, self._large = anatomy.arrangement
         self._versions = internals.versions([buffers[index] for index in self._large])
         self._copies: list[tuple[list[Tensor], Tensor]] = []
         self._parts: list[tuple[list[Tensor], list[Tensor]]] | None = None

@@ -67,7 +67,7 @@ def _rehome(store: Store, tensor: Tensor) -> None:
 def bring_back(mode: PagingMode) -> int:
     """Returns the bytes that found no room, whose tensors are ordinary host tensors from now on."""
     store = mode.store
-    if _fetch_all(mode, store.away.values()):
+    if fetch_all(mode, store.away.values()):
         return 0
     gc.collect()
     store.sweep()
@@ -77,7 +77,7 @@ def bring_back(mode: PagingMode) -> int:
     for tensor in filter(host.is_array, gradients):  # they have to be where their weights are
         if (page := store.find(internals.storage_of(tensor))) and page.copy is not None:
             _insist(mode, page)
-    if _fetch_all(mode, store.away.values()):
+    if fetch_all(mode, store.away.values()):
         return 0
     store.wait()
     stranded = sum(page.nbytes for page in store.away.values())
@@ -89,7 +89,7 @@ def bring_back(mode: PagingMode) -> int:
             with modes.inference(tensor.is_inference()):
                 tensor.data = values
     store.sweep()
-    _fetch_all(mode, store.away.values())  # what only C++ holds
+    fetch_all(mode, store.away.values())  # what only C++ holds
     return stranded
 
 
@@ -99,7 +99,7 @@ def _insist(mode: PagingMode, page: Page) -> None:
         mode.insist_on(page)
 
 
-def _fetch_all(mode: PagingMode, pages: Iterable[Page]) -> bool:
+def fetch_all(mode: PagingMode, pages: Iterable[Page]) -> bool:
     """The smallest first, until one does not fit."""
     for page in sorted(pages, key=lambda page: page.nbytes):
         try:

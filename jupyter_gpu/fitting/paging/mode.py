@@ -41,6 +41,7 @@ class PagingMode(internals.DispatchMode):
         self.store, self.lock, self.is_on = Store(), threading.RLock(), True
         self.room, self.meters = Room(self.store), [Meter()]
         self.adopts_older = self.evicts = True
+        self.was_short = False  # since that was last reset, counting the pages that are away
         self.peak = 0  # of the bytes that were made under it, since that was last reset
         self.local = (
             threading.local()
@@ -57,6 +58,12 @@ class PagingMode(internals.DispatchMode):
                 return func(*args, **kwargs)
             if operator.is_composite:
                 return internals.decompose(self, func, args, kwargs)
+            if operator.is_view and not self.store.away and args and host.is_dense(args[0]):
+                try:
+                    return func(*args, **kwargs)
+                except RuntimeError:
+                    if not self.store.away:  # or else another thread has just sent it away
+                        raise
             if operator.is_over_lists:
                 return self._over_lists(func, operator, args, kwargs)
             return self._run(func, operator, args, kwargs)
@@ -71,7 +78,8 @@ class PagingMode(internals.DispatchMode):
         page = self.store.find(storage)
         if page is None:
             page = self.store.add(storage, tier if made or self.adopts_older else Tier.FIXED, made)
-        if page.tier is not Tier.FIXED and isinstance(tensor, torch.nn.Parameter):
+        is_weight = type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
+        if is_weight and page.tier is not Tier.FIXED:
             self.store.place(page, Tier.FIXED)
         return page
 
@@ -197,7 +205,9 @@ class PagingMode(internals.DispatchMode):
             return bool(self.store.evict(card, self.room.margins[card]))
 
     def _lacked(self, size: int) -> None:
-        self.meters[-1].shortfall = max(self.meters[-1].shortfall, size)
+        if size > 0:
+            self.meters[-1].shortfall = max(self.meters[-1].shortfall, size)
+            self.was_short = True
 
     def bring(
         self,

@@ -19,6 +19,7 @@ from jupyter_gpu.fitting.operators import without_data
 from jupyter_gpu.fitting.paging.doors import Doors
 from jupyter_gpu.fitting.paging.ending import (
     bring_back,
+    fetch_all,
     move_state_to_host,
     state_fits,
     state_of,
@@ -42,7 +43,7 @@ class Pager:
         self.graphs: Callable[[], Iterable[Tensor]] = tuple  # tensors that wait for a backward
         self.stranded = self.state_on_host = 0  # bytes that `stop` could not bring back
         self.on_oom: Callable[[BaseException], bool] = lambda _: False  # did it free memory
-        self._sent = 0
+        self._sent = self._spared = 0
         self._doors: Doors | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_adopted = False
@@ -51,6 +52,11 @@ class Pager:
     def sent(self) -> int:
         """The bytes that have gone to the host so far."""
         return self._sent + (self.mode.store.sent if self.mode else 0)
+
+    @property
+    def needed(self) -> int:
+        """The same, less what a micro-batch that lacked nothing has sent as a precaution."""
+        return self.sent - self._spared
 
     @property
     def has_pages_away(self) -> bool:
@@ -143,6 +149,17 @@ class Pager:
                 self.mode.store.sweep()
                 self.mode.room.look_again()
 
+    def fetch_idle(self) -> None:
+        """Between two steps. If the last one left room for all that is away, that comes back.
+
+        A tensor that no step uses, such as an earlier cell's, would otherwise keep the pager on.
+        """
+        if mode := self.mode:
+            was_short, mode.was_short = mode.was_short, False
+            if self.has_pages_away and mode.room.limits and not was_short:
+                with internals.no_modes(), mode.lock:
+                    fetch_all(mode, mode.store.away.values())
+
     def room(
         self, devices: Iterable[torch.device], without_state: bool, without_made: bool = False
     ) -> int | None:
@@ -164,11 +181,13 @@ class Pager:
     def metered(self) -> Iterator[Meter]:
         """What is lacking within it is not counted by any meter around it."""
         meter, meters = Meter(), self.mode.meters if self.mode else []
+        start = self.needed
         try:
             meters.append(meter)
             yield meter
         finally:
             meters[:] = [other for other in meters if other is not meter]
+            self._spared += 0 if meter.shortfall else self.needed - start
 
     @contextmanager
     def resting(self) -> Iterator[None]:

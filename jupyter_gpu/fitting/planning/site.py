@@ -104,7 +104,8 @@ class Site:
         return max(_GUARDED_CALLS + 1 - self._guarded, is_larger)
 
     def guard_again(self) -> None:
-        self._guarded = 0
+        """For its next call."""
+        self._guarded = min(self._guarded, _GUARDED_CALLS - 1)
 
     def is_due_an_observation(self, step: int) -> bool:
         """Counts a call on the whole batch. The first, second, fourth and so on are traced."""

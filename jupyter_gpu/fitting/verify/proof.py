@@ -307,7 +307,7 @@ def compared(call: Call, inputs: list[Any], path: Path, proof: Proof, size: int)
     transcript = Transcript() if is_wanted else None
     path.begin()
     with tracing.around():
-        result = evaluate(call, inputs, tracing, transcript and transcript.written(inputs))
+        result = evaluate(call, inputs, tracing, transcript.written(inputs) if transcript else None)
     path.finish()
     if tracing.trace.effect or tracing.trace.digests() != check.digests:
         raise Outdated

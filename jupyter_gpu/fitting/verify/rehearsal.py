@@ -111,7 +111,7 @@ def _run(
     trace, since = tracing.trace, internals.next_sequence_number()
     dropping = torch.autograd.graph.saved_tensors_hooks(trace.note_saved, _dropped)
     with call.settings.applied(), dropping, _tracing_functions(tracing), tracing.around():
-        result = evaluate(call, inputs, tracing, transcript and transcript.written(inputs))
+        result = evaluate(call, inputs, tracing, transcript.written(inputs) if transcript else None)
     if path:
         path.finish()
     if trace.effect:  # the forward has caught the error

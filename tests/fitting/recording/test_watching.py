@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu
+from jupyter_gpu.fitting.utils import internals
 from tests.fitting import harness
 from tests.fitting.harness import ROUNDING, Job, Net
 from tests.fitting.processes import notebook
@@ -128,3 +129,15 @@ def test_a_notebooks_model_can_be_pickled_and_loads_without_this_package(tmp_pat
         [sys.executable, "-c", LOADING, *paths.values()], capture_output=True, text=True
     )
     assert loaded.stdout.split() == ["6.0", "6.0"], loaded.stderr
+
+
+def test_a_tensor_that_no_step_uses_does_not_keep_the_pager_on(capped):
+    plain, job = Job(), Job()
+    need = harness.peak_of(capped, lambda: plain.run(6))
+    idle = torch.arange(need // 16, dtype=torch.float64).to(harness.DEVICE)
+    with harness.room(capped, 0.1 * need), jupyter_gpu.fitbatch():
+        job.step()
+        assert internals.storage_of(idle).nbytes() == 0
+        job.run(5)
+        assert torch._C._len_torch_dispatch_stack() == 0
+    assert idle[-1] == len(idle) - 1 and job.distance(plain) < ROUNDING
