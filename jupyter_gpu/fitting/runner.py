@@ -263,10 +263,6 @@ class Runner:
             return finish(head.pop() if head else self._job(call, site, plan))
 
         with interception_disabled(), call.bound_to(job.inputs):
-            present = Snapshot(call.module, call.anatomy)
-            with (
-                Undo(lambda: present.restore(buffers=False)),
-                call.settings.applied(),
-                job.resumed(),
-            ):
+            present = Snapshot(call.module, call.anatomy, buffers=False)
+            with Undo(present.restore), call.settings.applied(), job.resumed():
                 return self._retry(call, job.site, Hints(lean=True), attempt, job.plan)[0]

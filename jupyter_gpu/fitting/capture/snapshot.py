@@ -51,7 +51,9 @@ class _Released:
 class Snapshot:
     """Training flags, weights, hooks, buffers, and the attributes of custom modules."""
 
-    def __init__(self, root: nn.Module, anatomy: Anatomy, thorough: bool = False) -> None:
+    def __init__(
+        self, root: nn.Module, anatomy: Anatomy, thorough: bool = False, buffers: bool = True
+    ) -> None:
         """With `thorough`, large buffers are copied too, to learn whether they change."""
         self._root, self._anatomy = root, anatomy
         self._flags = [vars(root).get("training"), *map(_training, anatomy.inner_attributes)]
@@ -64,7 +66,9 @@ class Snapshot:
         self._variables = anatomy.variables.values()
         if anatomy.is_custom:
             self._keep_attributes()
-        self.buffers = Buffers(anatomy, self._flags, thorough)
+        self._has_buffers = buffers
+        if buffers:
+            self.buffers = Buffers(anatomy, self._flags, thorough)
 
     def switches(self) -> tuple[object, ...]:
         """What may turn a part of the forward on or off: flags, and numbers that are zero."""
@@ -119,7 +123,7 @@ class Snapshot:
                 self._attributes[index][key] = _Released(key, old)
         self._values = values_of(self._attributes)
 
-    def restore(self, buffers: bool = True) -> None:
+    def restore(self) -> None:
         everyone = [vars(self._root), *self._anatomy.inner_attributes]
         for attributes, flag in zip(everyone, self._flags, strict=True):
             if flag is not None:
@@ -133,7 +137,7 @@ class Snapshot:
         self._anatomy.variables.assign(self._variables)
         self._restore_weights()
         self._restore_hooks()
-        if buffers:
+        if self._has_buffers:
             self.buffers.restore()
 
     def _restore_hooks(self) -> None:

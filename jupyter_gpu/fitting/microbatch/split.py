@@ -90,10 +90,11 @@ class Split(Job):
         call, spec = self.call, self.spec
         call.snapshot.restore()
         before = self._buffers()
-        if chunk not in self._rng_state:
+        if is_first := chunk not in self._rng_state:
             self._rng_state[chunk] = RngState(call.rng_state.sources)
         rng_state = self._rng_state[chunk]
-        rng_state.restore()  # also in the first pass: see Call.has_cudnn_dropout
+        if not is_first or call.has_cudnn_dropout():
+            rng_state.restore()
         if spec.shares_a_draw:
             call.rng_state.restore(torch.default_generator)
         compares = chunk in self._traced and chunk not in self._compared

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from jupyter_gpu.fitting.batching.rows import functions
 from jupyter_gpu.fitting.utils import host, internals
 from jupyter_gpu.patching import Replaced
 
+_shape = attrgetter("shape")
 _LEAST_WIDTH = 256
 _WIDER = 4  # times its input, where that has positions
 _MUCH_WIDER = 16  # where it may be a classifier's, with one row for each sample
@@ -22,7 +24,7 @@ _MUCH_WIDER = 16  # where it may be a classifier's, with one row for each sample
 
 def head_shapes(weights: Sequence[Tensor]) -> set[tuple[int, ...]]:
     """The shapes of the matrices whose results are wider than any layer takes."""
-    shapes = {tuple(weight.shape) for weight in weights if weight.dim() == 2}
+    shapes = {tuple(shape) for shape in set(map(_shape, weights)) if len(shape) == 2}
     taken = max((inputs for _, inputs in shapes), default=0)
     return {s for s in shapes if s[0] > taken and s[0] >= max(_LEAST_WIDTH, _WIDER * s[1])}
 
