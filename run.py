@@ -127,7 +127,7 @@ def test(arguments: list[str]) -> None:
     activate()
     statuses = []
     for extra in [[]] if "--card" in arguments else [[], ["--card"]]:
-        statuses.append(call("pytest", ["-n", "2", *extra, *arguments]))
+        statuses.append(call("pytest", ["-n", "2", "--dist", "worksteal", *extra, *arguments]))
         if statuses[-1] not in (PASSED, FAILED, NONE_CHOSEN):
             break
     ran = [status for status in statuses if status != NONE_CHOSEN]

@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--pairs", type=int, default=11, help="timed steps of each contender")
-    parser.add_argument("--scale", type=int, help="multiplies batch sizes (CPU: 1, CUDA: 32)")
+    parser.add_argument("--scale", type=float, help="multiplies batch sizes (CPU: 1, CUDA: 32)")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(sorted(unknown))}: choose from {', '.join(SECTIONS)}")

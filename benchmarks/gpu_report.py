@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[1]
 LIMIT_S = 465  # for everything, with a little left to write the report
 TESTS_LIMIT_S = 290
 SECTIONS = "time", "recompute", "memory", "sizes"
-SMALL = "--models", "conv_net", "--pairs", "3", "--scale", "1"
+SMALL = "--models", "conv_net", "--pairs", "3", "--scale", "0.25"
 DESCRIBE = """
 import tests, torch
 found = torch.cuda.get_device_properties(0)

@@ -56,7 +56,7 @@ class Job(Dataset):
 
     def __init__(self, settings: Settings, long_batch: bool) -> None:
         torch.manual_seed(0)
-        self.device, self.batch = settings.device, BATCH * settings.scale
+        self.device, self.batch = settings.device, int(BATCH * settings.scale)
         self.model = LanguageModel().to(self.device)
         self._initial = copy.deepcopy(self.model.state_dict())
         self._samples = [

@@ -19,7 +19,7 @@ class Settings:
     device: str
     models: tuple[str, ...]
     pairs: int  # timed steps of each contender
-    scale: int  # multiplies every batch size but the tiny MLP's
+    scale: float  # multiplies every batch size but the tiny MLP's
 
 
 class Training:
@@ -28,7 +28,8 @@ class Training:
         work = getattr(workloads, model)(settings.device)
         scale = 1 if model == "tiny_mlp" else settings.scale
         self.model, self.loss = work.model, getattr(work, LOSSES[loss])
-        self.x, self.y = torch.cat([work.x] * scale), torch.cat([work.y] * scale)
+        samples = torch.arange(int(scale * len(work.x))) % len(work.x)
+        self.x, self.y = work.x[samples], work.y[samples]
         self.batch = len(self.x)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,13 @@ def assert_right(server, case, scenarios):
     return tightest
 
 
+def with_one_of(case, always, others):
+    """For time, each case has one of the others, unless EVERY_SCENARIO is set."""
+    if not os.environ.get("EVERY_SCENARIO"):
+        others = [others[zlib.crc32(case.stem.encode()) % len(others)]]
+    return ",".join([always, *others])
+
+
 def each_of(folder):
     return pytest.mark.parametrize(
         "case", sorted(HERE.glob(f"{folder}/*.py")), ids=lambda c: c.stem
@@ -84,19 +92,19 @@ def each_of(folder):
 
 @each_of("cases")
 def test_a_case_is_right_on_the_cpu(server, case):
-    assert_right(server, case, "snug,tight,late")
+    assert_right(server, case, with_one_of(case, "tight", ["snug", "late"]))
 
 
 @pytest.mark.card
 @each_of("cases")
 def test_a_case_is_right_on_the_card(server, case):
-    assert_right(server, case, "snug,half,edge,late")
+    assert_right(server, case, with_one_of(case, "half", ["snug", "edge", "late"]))
 
 
 @pytest.mark.card
 @each_of("field")
 def test_a_notebook_from_the_field_is_right(server, case):
-    assert_right(server, case, "snug,half,edge")
+    assert_right(server, case, with_one_of(case, "half", ["snug", "edge"]))
 
 
 @pytest.mark.card

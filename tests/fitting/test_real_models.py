@@ -71,7 +71,7 @@ def gpt2():
 # The model, the options, and the remedy that it must get.
 JOBS = {
     "resnet_with_frozen_batchnorm": (lambda: resnet(False), {}, "split"),
-    "resnet_exact": (lambda: resnet(True), {"exact": True}, "offload"),
+    "resnet_exact": (lambda: resnet(True), {"exact": True}, "recompute"),
     "bert": (bert, {}, "split"),
     "gpt2": (gpt2, {}, "split"),
 }

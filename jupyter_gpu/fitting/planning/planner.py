@@ -212,16 +212,19 @@ class Planner:
         if work < site.memory.too_big * _SAFELY_SMALLER and not (hints.lean or asked):
             return PLAIN
         state, counted = site.recomputation, self._budget.counts(call.devices())
-        redraws = call.has_cudnn_dropout() and (self.exact or not (counted or site.stage))
-        repeats = call.settings.grad and not (site.trial.has_failed or redraws or state.has_failed)
-        repeats = repeats and not isinstance(call.module, nn.DataParallel)
+        redraws = call.has_cudnn_dropout()
+        repeats = call.settings.grad and not (site.trial.has_failed or state.has_failed)
+        repeats = repeats and not (
+            isinstance(call.module, nn.DataParallel) or (redraws and self.exact)
+        )
         if (
             counted
             and call.settings.grad
             and (site.stage or not repeats or site.proofs.observation.effect)
         ):
             return Offload(why, work, last=True)
-        if site.memory.too_big == math.inf and not counted:  # a micro-batch size was asked for
+        # Paging comes first if only a size was asked for, or recomputing would change the draws.
+        if (site.memory.too_big == math.inf or redraws) and not (counted or site.stage):
             return Paged(why, work, last=not repeats)
         trial = repeats and not counted and state.is_on_trial(self._journal.steps)
         if work < site.too_big_in_tiles and not trial and head_shapes(call.weights):

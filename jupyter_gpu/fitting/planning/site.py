@@ -18,6 +18,7 @@ from jupyter_gpu.fitting.planning.one_pass import OnePass, Use
 from jupyter_gpu.fitting.planning.plans import (
     Checkpoint,
     MicroBatch,
+    Paged,
     Plan,
     Role,
     Strategy,
@@ -230,6 +231,8 @@ class Site:
             elif isinstance(plan, Checkpoint):
                 self.stage += self.recomputation.is_thorough
                 self.recomputation.is_thorough = True
+            elif isinstance(plan, Paged):
+                self.stage += not plan.last
             return isinstance(plan, Tiled) or not plan.last
         if len(plan.chunks) < plan.batch_size // self.least_for(plan.spec):
             self.memory.failed(plan.work * plan.size / plan.batch_size, shortage, in_backward)
