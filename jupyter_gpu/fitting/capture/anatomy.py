@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from io import IOBase
 from itertools import chain, compress
 from operator import attrgetter, is_, methodcaller
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +22,7 @@ from jupyter_gpu.fitting.utils import internals, modes, rng
 from jupyter_gpu.fitting.utils.rng import GENERATORS
 
 _values, _grad_fn = methodcaller("values"), attrgetter("grad_fn")
+_CONSTANTS = tuple, enum.Enum, np.generic, FunctionType
 _LIBRARY_HOOKS = ("torch.nn.utils", "transformers.", "accelerate.", "peft.")
 _SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP"} | dict.fromkeys(
     ("DeepSpeedEngine", "PipelineEngine"), "DeepSpeed"
@@ -51,6 +54,9 @@ class Anatomy:
         self.rnns = [module for module in self.descendants if isinstance(module, nn.RNNBase)]
         self._children = [d for d in map(internals.children_of, modules) if len(d)]
         self._known_children = values_of(self._children)
+        homes = internals.children_of, internals.parameters_of, internals.buffers_of
+        self._registries = [home(module) for module in modules for home in homes]
+        self._form = self._form_now()
         self.weight_homes = [d for d in map(internals.parameters_of, modules) if len(d)]
         self._own_hooks = (*internals.hooks_of(root), *internals.global_hooks())
         self._inner_hooks = [d for m in self.descendants for d in internals.hooks_of(m)]
@@ -60,6 +66,7 @@ class Anatomy:
         self.inner_attributes = [vars(module) for module in self.descendants]
         self.root_is_custom = not _is_builtin(root)
         self.inner_custom = [vars(m) for m in self.descendants if not _is_builtin(m)]
+        self._inner_builtin = [vars(m) for m in self.descendants if _is_builtin(m)]
         self.is_custom = self.root_is_custom or bool(self.inner_custom)
         self.may_draw = self.is_custom or any(map(rng.module_may_draw, modules))
         # (position among the modules, its buffers, whether they rest in eval mode)
@@ -88,6 +95,9 @@ class Anatomy:
             isinstance(value, Iterator) and not isinstance(value, IOBase) for *_, value in custom
         )
         self.containers = [(i, key) for i, key, value in custom if contents.is_container(value)]
+        self.constants: list[bool] = []  # which custom attributes are tuples, enums or NumPy's
+        self._kinds: list[type] = []  # of the custom attributes
+        self._switches: tuple[Any, ...] = [], [], [], None  # with what they were made from
         self.variables = Variables([*dict.fromkeys(map(type, modules)), *functions])
         self.generators += self.variables.generators
         self.is_model = bool(self.weight_homes) and not any(
@@ -115,10 +125,38 @@ class Anatomy:
         self._seen.add(root.training)
         return True
 
+    def _form_now(self) -> list[Any]:
+        return [*map(len, self._registries), *map(type, self.descendants)]
+
     def is_current(self) -> bool:
         children = values_of(self._children)
-        known = self._known_children
-        return len(children) == len(known) and all(map(is_, children, known))
+        return self._form == self._form_now() and all(map(is_, children, self._known_children))
+
+    def look_again(self, root: nn.Module) -> None:
+        """Before a call, for attributes and variables that hold another kind of value by now."""
+        self.variables.look_again()
+        homes = self.custom_attributes(root)
+        kinds = list(map(type, values_of(homes)))
+        if kinds != self._kinds:
+            self._kinds, self.constants = kinds, [issubclass(kind, _CONSTANTS) for kind in kinds]
+            found = [
+                (index, key)
+                for index, home in enumerate(homes)
+                for key, value in home.items()
+                if key not in internals.MODULE_KEYS and contents.is_container(value)
+            ]
+            self.containers = list(dict.fromkeys(self.containers + found))
+
+    def switches(self, root: nn.Module) -> Hashable:
+        """Those of torch.nn's own layers, which ask of a float, such as a rate, only if it is 0."""
+        values = values_of(self._inner_builtin + [vars(root)] * (not self.root_is_custom))
+        kinds, (known, mask, before, found) = list(map(type, values)), self._switches
+        if kinds != known:
+            mask, before = [kind in contents.PLAIN for kind in kinds], None
+        if (plain := list(compress(values, mask))) != before:
+            found = len(kinds), *(x == 0 if type(x) is float else x for x in plain)
+            self._switches = kinds, mask, plain, found
+        return found  # type: ignore[no-any-return]
 
     def custom_attributes(self, root: nn.Module) -> list[dict[str, Any]]:
         return [vars(root), *self.inner_custom] if self.root_is_custom else self.inner_custom

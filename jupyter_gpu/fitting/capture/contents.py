@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import os
 import sys
 import sysconfig
+from argparse import Namespace
 from collections import deque
 from operator import is_
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -40,13 +42,22 @@ def is_users_class(kind: type) -> bool:
 def is_container(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.size <= _LARGEST_ARRAY and value.flags.writeable
-    if isinstance(value, list | dict | set | deque | SimpleNamespace):
+    if isinstance(value, list | dict | set | deque | SimpleNamespace | Namespace):
         return True
     return (
         is_users_class(type(value))
         and hasattr(value, "__dict__")
         and not isinstance(value, nn.Module | Tensor | type)
     )
+
+
+def setting_of(value: Any) -> Any:
+    """What a proof is tied to: a constant's value, a function's code, and otherwise the type."""
+    if type(value) in PLAIN or isinstance(value, np.generic | enum.Enum):
+        return value if value == value else None
+    if isinstance(value, tuple) and len(value) <= _MOST_NESTED:
+        return tuple(map(setting_of, value))
+    return value.__code__ if isinstance(value, FunctionType) else type(value)
 
 
 class Contents:
@@ -81,9 +92,16 @@ class Contents:
         ]
 
     def settings(self) -> list[Any]:
-        """The numbers and flags that had a name in it. A list is more likely a log."""
-        named = (items for *_, items in self._kept if isinstance(items, dict))
-        return [value for items in named for value in items.values() if type(value) in PLAIN]
+        """Of all that has a name in it, or is in a short list. A long one is more likely a log."""
+        found: list[Any] = []
+        for _, length, items in self._kept:
+            if isinstance(items, dict):
+                found += map(setting_of, items.values())
+            elif isinstance(items, np.ndarray):
+                found.append(items.size <= _MOST_NESTED and items.tobytes())
+            else:
+                found.append(length <= _MOST_NESTED and tuple(map(setting_of, items)))
+        return found
 
     def restore(self) -> None:
         for container, length, items in self._kept:

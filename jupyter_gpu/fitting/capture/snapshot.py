@@ -63,6 +63,8 @@ class Snapshot:
         self._weights = values_of(anatomy.weight_homes)
         self._trained = [weight is not None and weight.requires_grad for weight in self._weights]
         self._values: list[Any] = []  # of all those attributes
+        if anatomy.has_users_code:
+            anatomy.look_again(root)
         self._variables = anatomy.variables.values()
         if anatomy.is_custom:
             self._keep_attributes()
@@ -73,7 +75,8 @@ class Snapshot:
     def switches(self) -> tuple[object, ...]:
         """What may turn a part of the forward on or off: flags, and numbers that are zero."""
         plain = [value if type(value) in (bool, str) else value == 0 for value in self._plain]
-        return *self._flags, *self._trained, *plain
+        hooks = tuple(map(len, self._hooks.values()))
+        return *self._flags, *self._trained, *plain, hooks, self._anatomy.switches(self._root)
 
     @functools.cached_property
     def _plain(self) -> list[Any]:
@@ -85,6 +88,8 @@ class Snapshot:
         found += [x if type(x) in _PLAIN else None for x in self._variables]
         if self._anatomy.has_users_code:
             found += [x for container in self._containers.values() for x in container.settings()]
+            found += map(contents.setting_of, compress(self._values, self._anatomy.constants))
+            found += self._anatomy.variables.others()
         return [x if x == x else None for x in found]
 
     def number_places(self) -> list[tuple[Any, Any]]:
@@ -113,8 +118,11 @@ class Snapshot:
         for index, key in self._anatomy.containers:
             if contents.is_container(container := self._attributes[index].get(key)):
                 self._containers[index, key] = Contents(container)
-        for name, container in self._anatomy.variables.containers.items():
-            self._containers[OUTSIDE, name] = Contents(container)
+        for name, value in zip(self._anatomy.variables.names, self._variables, strict=True):
+            if contents.is_container(value):
+                while (OUTSIDE, name) in self._containers:
+                    name += "'"
+                self._containers[OUTSIDE, name] = Contents(value)
         self._release_bulky()
 
     def _release_bulky(self) -> None:
@@ -180,7 +188,7 @@ class Snapshot:
                     found[index, key] = value
         variables = self._anatomy.variables
         for name, now, then in zip(
-            variables.names, variables.values(), self._variables, strict=True
+            variables.names, variables.values(), self._variables, strict=False
         ):
             if now is not then:
                 found[OUTSIDE, name] = now
@@ -197,7 +205,7 @@ class Snapshot:
                 continue
             if isinstance(value, Tensor) and host.is_dense(value) and value.nbytes > _BULKY:
                 anatomy.bulky.add(place)
-            elif contents.is_container(value) and place not in self._containers:
+            elif contents.is_container(value) and place not in anatomy.containers:
                 anatomy.containers.append(place)
         if changes:
             self._release_bulky()

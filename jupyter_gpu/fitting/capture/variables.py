@@ -3,7 +3,7 @@
 From the methods of the user's modules, the search follows the globals and enclosed variables that
 their code loads, into the user's functions and classes. It ends at numbers and flags, containers
 and generators. Those are kept and put back like a module's attributes, and a proof holds for
-their values.
+their values. It also holds only while every other name has the same kind of value.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from jupyter_gpu.fitting.capture.contents import (
     is_container,
     is_users_class,
     is_users_module,
+    setting_of,
 )
 from jupyter_gpu.fitting.utils.rng import GENERATORS
 
@@ -33,11 +34,12 @@ class Variables:
 
     def __init__(self, owners: Iterable[Any]) -> None:
         """From these classes and functions."""
-        self.names: list[str] = []  # of the numbers and flags
-        self.containers: dict[str, Any] = {}
+        self.names: list[str] = []  # of the numbers, flags and containers
         self.generators: list[Any] = []
         self.code: list[CodeType] = []  # of the functions that were followed
         self._homes: list[Home] = []
+        self._others: list[tuple[str, Home]] = []
+        self._noted: set[tuple[str, int]] = set()
         waiting: list[Any] = [x for owner in owners for x in getattr(owner, "__mro__", [owner])]
         seen: set[int] = set()
         while waiting and len(seen) < _MOST_FOLLOWED:
@@ -51,14 +53,14 @@ class Variables:
     def _note(self, name: str, home: Home) -> Any:
         """Returns where the search may go on."""
         value = _read(name, home)
-        if type(value) in PLAIN:
-            self.names.append(name)
-            self._homes.append(home)
-        elif isinstance(value, GENERATORS):
+        if (name, id(home)) in self._noted:
+            return None
+        self._noted.add((name, id(home)))
+        if not self._keeps(name, home):
+            self._others.append((name, home))
+        if isinstance(value, GENERATORS):
             self.generators.append(value)
         elif is_container(value):
-            while self.containers.setdefault(name, value) is not value:
-                name += "'"
             inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
             self.generators += [x for x in inner.values() if isinstance(x, GENERATORS)]
             return type(value)
@@ -66,11 +68,26 @@ class Variables:
             return getattr(value, "__wrapped__", value)
         return value
 
+    def _keeps(self, name: str, home: Home) -> bool:
+        value = _read(name, home)
+        if kept := type(value) in PLAIN or is_container(value):
+            self.names.append(name)
+            self._homes.append(home)
+        return kept
+
+    def others(self) -> list[Any]:
+        """The settings of the names that are not put back."""
+        return [setting_of(_read(*place)) for place in self._others]
+
+    def look_again(self) -> None:
+        """A name may have got a number or a container since."""
+        self._others = [place for place in self._others if not self._keeps(*place)]
+
     def values(self) -> list[Any]:
         return list(map(_read, self.names, self._homes))
 
     def assign(self, values: list[Any]) -> None:
-        for name, home, value in zip(self.names, self._homes, values, strict=True):
+        for name, home, value in zip(self.names, self._homes, values, strict=False):
             if _read(name, home) is value:
                 continue
             if isinstance(home, dict):

@@ -163,7 +163,11 @@ class Planner:
             with self._pager.metered():
                 return conditions_of(call, proof, positions, self._in_a_rehearsal(call, site))
 
-        return site.proofs.find(call, functools.partial(self._prove, call, site), widen)
+        def holds(proof: Proof) -> bool:
+            with self._pager.resting(), self._pager.metered():
+                return digests_now(call, self._in_a_rehearsal(call, site)) == proof.digests
+
+        return site.proofs.find(call, functools.partial(self._prove, call, site), widen, holds)
 
     def _prove(self, call: Call, site: Site) -> Proof:
         if fault := internals.self_test_of_backward():
@@ -226,7 +230,7 @@ class Planner:
         # Paging comes first if only a size was asked for, or recomputing would change the draws.
         if (site.memory.too_big == math.inf or redraws) and not (counted or site.stage):
             return Paged(why, work, last=not repeats)
-        trial = repeats and not counted and state.is_on_trial(self._journal.steps)
+        trial = repeats and not (counted or redraws) and state.is_on_trial(self._journal.steps)
         if work < site.too_big_in_tiles and not trial and head_shapes(call.weights):
             return Tiled(why, work)
         if not repeats or state.has_failed:

@@ -31,7 +31,7 @@ class _Proven:
     shapes: Hashable
     works: tuple[int, int]
     conditions: dict[int, Conditions] = field(default_factory=dict)  # by the number's position
-    is_inherited: bool = False  # from an earlier run of the cell
+    is_inherited: bool = False  # from an earlier run of the cell, and not yet confirmed
 
     def differences(self, numbers: Numbers) -> list[int]:
         pairs = enumerate(zip(self.numbers, numbers, strict=False))
@@ -110,7 +110,9 @@ class Proofs:
                 finding.why = None
         return finding
 
-    def find(self, call: Call, prove: Callable[[], Proof], widen: Widen) -> Proof | Why:
+    def find(
+        self, call: Call, prove: Callable[[], Proof], widen: Widen, holds: Callable[[Proof], bool]
+    ) -> Proof | Why:
         if self._inspected:
             return Why(Reason.OUTPUT_INSPECTED)
         if self.observation.effect:
@@ -122,6 +124,10 @@ class Proofs:
             fits = known.answers[: len(finding.answers or ())] == finding.answers
             untried = not any(known.proof is proof for proof in finding.tried)
             if fits and untried and known.covers(call, numbers):
+                if known.is_inherited and not holds(known.proof):
+                    finding.proven = [other for other in finding.proven if not other.is_inherited]
+                    break
+                known.is_inherited = False
                 finding.proven.sort(key=lambda other: other is not known)
                 return known.proof
         start = time.monotonic()
@@ -184,8 +190,6 @@ class Proofs:
             finding.why = Why(
                 Reason.MODEL, "its micro-batches do not repeat the whole batch's steps"
             )
-        if answers is None and any(x.proof is proof and x.is_inherited for x in finding.proven):
-            finding.proven = [known for known in finding.proven if not known.is_inherited]
         finding.tried.append(proof)
         finding.answers = answers
 

@@ -23,7 +23,8 @@ a mean over the batch that only leads to outputs is set apart like a loss, in a 
 A proof holds for one set of shapes, numbers and answers; `counters` widens that. Where the forward
 has code of the user's, which may read anything, the first micro-batch of every step is compared as
 well, by its `transcript` or a trace. If it is ragged too, each call is proven and each micro-batch
-traced. A proof from an earlier run of the cell is compared by a trace once, whoever's the code is.
+traced. A proof from an earlier run of the cell serves once the whole batch and one micro-batch have
+run its operators again.
 
 A replay runs in the backward, when the caller may have left a context that the forward reads, as
 Keras does with its training flag. So a paged step is rehearsed once more after its backward, and

@@ -233,7 +233,9 @@ class Trace(internals.DispatchMode):
         elif name == "lift_fresh":
             with internals.no_modes():
                 operands, numbers = [], [str(results[0].tolist())]
-        elif name == "slice" and tuple(results[0].shape) == operands[0][1].shape:
+        elif (name == "slice" and tuple(results[0].shape) == operands[0][1].shape) or (
+            name == "as_strided" and _moves_no_entry(given)
+        ):
             name = "alias"
         trained = (
             [t.requires_grad for _, t in tensors] if operands and torch.is_grad_enabled() else []
@@ -339,6 +341,15 @@ class Trace(internals.DispatchMode):
         """Of the forward. An operator that was run twice on the same operands counts once."""
         shown = (node for node in self.nodes if not (node.is_hidden or node.in_backward))
         return frozenset(node.digest for node in shown if node.digest is not None)
+
+
+def _moves_no_entry(given: dict[str, Any]) -> bool:
+    """As when pooling to 1 × 1 gives its result the strides of channels_last."""
+    source = given["self"]
+    if given.get("storage_offset") is not None or tuple(given["size"]) != source.shape:
+        return False
+    strides = zip(source.shape, source.stride, given["stride"], strict=True)
+    return all(size == 1 or old == new for size, old, new in strides)
 
 
 def _mourner(root: Root, nodes: list[Node]) -> Callable[[object], None]:

@@ -1,8 +1,10 @@
 """What is proven once is not proven again, and what changes after that is still seen."""
 
+from argparse import Namespace
 from collections import UserList
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -216,3 +218,119 @@ def test_a_second_run_with_another_setting_of_a_library_is_proven(capped):
             job.model[1].dim = 0
 
     assert run_twice(capped, build, edit) > 0
+
+
+def test_a_second_run_is_proven_if_only_the_whole_batch_has_changed(capped):
+    switch = UserList([False])
+    build = with_layer(lambda _, x: mixed(x) if switch[0] and len(x) == 32 else x)
+    assert run_twice(capped, build, lambda *_: switch.__setitem__(0, True)) > 0
+
+
+def changed_at_step_4(build, change, **options):
+    """The job under fitbatch, and the plain one. `change` is called before each step."""
+
+    def train(job):
+        torch.manual_seed(1)
+        for step in range(7):
+            change(job.model, step >= 4)
+            job.step()
+        return job
+
+    plain, job = train(Job(build)), Job(build)
+    with fitbatch(micro_batch=8, **options) as fit:
+        train(job)
+    assert fit.report.sizes[0].method == "split"
+    assert job.distance(plain) < ROUNDING
+    return job, plain
+
+
+# How a flag is wrapped, and how it is read.
+SETTINGS = {
+    "numpy_scalar": (np.float32, bool),
+    "array": (lambda on: np.array([on]), np.any),
+    "list": (lambda on: [on], any),
+    "tuple": (lambda on: (0, on), any),
+    "dict": (lambda on: {"on": on}, lambda x: x["on"]),
+    "namespace": (lambda on: Namespace(on=on), lambda x: x.on),
+    "none_at_first": (lambda on: [1] if on else None, bool),
+}
+
+
+@pytest.mark.parametrize("home", ["attribute", "variable"])
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_setting_that_only_the_whole_batch_obeys_is_noticed(kind, home):
+    (wrap, read), setting = SETTINGS[kind], None
+
+    def forward(self, x):
+        is_on = read(self.setting if home == "attribute" else setting)
+        return mixed(x) if is_on and len(x) == 32 else x
+
+    def change(model, on):
+        nonlocal setting
+        if home == "variable":
+            setting = wrap(on)
+        for block in model.blocks if home == "attribute" else ():
+            block[1].setting = wrap(on)
+
+    changed_at_step_4(with_layer(forward), change)
+
+
+def test_a_container_that_the_loop_replaces_is_put_back():
+    state, counts = None, []
+
+    def forward(_, x):
+        state["calls"] += 1
+        return x * state["calls"]
+
+    def change(*_):
+        nonlocal state
+        counts.append(state and state["calls"])
+        state = {"calls": 0}
+
+    changed_at_step_4(with_layer(forward), change)
+    assert counts[1:] == [2] * 13
+
+
+def only_layers():
+    layers = nn.Linear(harness.FEATURES, WIDTH), nn.Dropout(0.0), nn.Softmax(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(64 * WIDTH, harness.CLASSES))
+
+
+def add_spectral_norm(model, on):
+    if on and not hasattr(model[0], "weight_u"):
+        nn.utils.spectral_norm(model[0])
+
+
+def add_parametrization(model, on):
+    if on and not hasattr(model[0], "parametrizations"):
+        nn.utils.parametrizations.spectral_norm(model[0])
+
+
+LAYER_CHANGES = {
+    "dropout": lambda model, on: setattr(model[1], "p", 0.3 * on),
+    "dimension": lambda model, on: setattr(model[2], "dim", 1 - on),
+    "forward": lambda model, on: on and setattr(model[1], "forward", mixed),
+    "hook_and_buffers": add_spectral_norm,
+    "parametrization": add_parametrization,
+}
+
+
+@pytest.mark.parametrize("name", LAYER_CHANGES)
+def test_a_change_to_one_of_pytorchs_layers_is_noticed(name):
+    job, plain = changed_at_step_4(only_layers, LAYER_CHANGES[name], exact=True)
+    for pair in zip(job.model.buffers(), plain.model.buffers(), strict=True):
+        assert torch.allclose(*pair)
+
+
+def test_pooling_in_channels_last_is_split():
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(harness.FEATURES, harness.CLASSES, 3)
+
+        def forward(self, x):
+            images = x.unflatten(1, (8, 8)).permute(0, 3, 1, 2)
+            features = self.conv(images).contiguous(memory_format=torch.channels_last)
+            return nn.functional.adaptive_avg_pool2d(features, 1).flatten(1)
+
+    changed_at_step_4(Pooled, lambda *_: None)
