@@ -179,6 +179,8 @@ class Runner:
                     call, site, functools.partial(self._whole, call, site, hints)
                 )
         else:
+            if isinstance(plan, Checkpoint) and plan.trial:  # it keeps all, and takes more
+                self.guard.arm(steps=1)
             split_part = functools.partial(self._split_part, call.name)
             with call.settings.applied(), self.context.surroundings(call, plan, split_part):
                 if isinstance(plan, Checkpoint) and plan.by_call:

@@ -1,11 +1,13 @@
 """Many kinds of training code, each run plain and under fitbatch, must see the same values.
 
-Most kinds run in one scenario. Set EVERY_SCENARIO=1 for all in all four, which takes minutes.
+Most kinds run in one scenario, and on the card in one of its two precisions. Set EVERY_SCENARIO=1
+for all in all of them, which takes much longer.
 """
 
 import functools
 import gc
 import os
+import zlib
 
 import pytest
 import torch
@@ -24,10 +26,11 @@ from tests.fitting.kinds import (  # noqa: F401
 )
 from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, by_default, first_difference
 
+EVERY = os.environ.get("EVERY_SCENARIO")
 RUNS = [
     (name, scenario)
     for name, kind in KINDS.items()
-    for scenario in (SCENARIOS if os.environ.get("EVERY_SCENARIO") else [kind.scenario])
+    for scenario in (SCENARIOS if EVERY else [kind.scenario])
     if scenario
 ]
 
@@ -67,6 +70,9 @@ def test_kind(precision, capsys, name, scenario):
         pytest.skip("the simulated card has no sparse tensors, and shares no memory with NumPy")
     if name in NOT_IN_FLOAT16 and precision.autocast:
         pytest.skip("not a job for float16")
+    in_float16 = name not in NOT_IN_FLOAT16 and zlib.crc32(name.encode()) % 2 == 1
+    if harness.DEVICE == "cuda" and precision.autocast != in_float16 and not EVERY:
+        pytest.skip("for time, this kind has the card's other precision")
     collect()
     plain = plain_run(precision, name)
     collect()

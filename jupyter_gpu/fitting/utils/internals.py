@@ -196,10 +196,23 @@ def peek_saved(node: Node) -> Iterator[Tensor]:
 
 
 def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Any]) -> None:
-    """Hands the node's saved tensors to `pack`, except those that are freed or packed already."""
+    """Hands the node's saved tensors to `pack`, except those that are freed or packed already.
+
+    An error in mid-registration would leave a SavedTensor that crashes the process when it is read.
+    So a Python number, which no mode can detach, stays saved, as does what `pack` fails on.
+    """
+
+    def safe_pack(tensor: Tensor) -> tuple[bool, Any]:
+        try:
+            return True, pack(tensor)
+        except RuntimeError:
+            return False, tensor
+
     for saved in saved_by(node):
-        with suppress(RuntimeError, AttributeError):
-            saved.register_hooks(pack, unpack)
+        value = getattr(saved, "data", None)
+        if not (isinstance(value, Tensor) and value.is_cpu and not value.dim()):
+            with suppress(RuntimeError, AttributeError):
+                saved.register_hooks(safe_pack, lambda x: unpack(x[1]) if x[0] else x[1])
 
 
 def checkpoint_start() -> tuple[type, str]:
