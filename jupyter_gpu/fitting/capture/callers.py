@@ -8,7 +8,7 @@ from types import FrameType
 
 from jupyter_gpu.fitting.capture.contents import is_users_module
 
-_PATCHES = "jupyter_gpu.fitting.verify.reads", "jupyter_gpu.fitting.verify.tracing"
+_PATCHES = [f"jupyter_gpu.fitting.verify.{name}" for name in ("reads", "tracing", "transcript")]
 _CALLING = "_call_impl", "forward", "entry"
 
 

@@ -106,7 +106,10 @@ def parts_for(tensors: list[Tensor], flat: Tensor) -> tuple[list[Tensor], list[T
 
 
 def overwrite_all(tensors: list[Tensor], values: list[Tensor]) -> None:
-    if any(map(Tensor.is_inference, tensors)):
+    """The tensors share a device, and so do the values."""
+    if any(map(Tensor.is_inference, tensors)) or (
+        tensors and tensors[0].device != values[0].device
+    ):
         for pair in zip(tensors, values, strict=True):
             overwrite(*pair)
     else:
