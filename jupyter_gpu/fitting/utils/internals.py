@@ -84,11 +84,10 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
     """A flat copy of tensors that share a device and a dtype."""
-    with torch.no_grad():
-        if tensors[0].ndim == 1 and len(set(map(Tensor.dim, tensors))) == 1:
-            return torch.cat(tuple(tensors))
-        flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
-        return flat.clone() if len(tensors) == 1 else flat
+    if tensors[0].ndim == 1 and len(set(map(Tensor.dim, tensors))) == 1:
+        return torch.cat(tuple(tensors)).detach()
+    flat: Tensor = _C._nn.flatten_dense_tensors(tensors).detach()
+    return flat.clone() if len(tensors) == 1 else flat
 
 
 def take_apart(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
