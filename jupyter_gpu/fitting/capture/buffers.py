@@ -61,7 +61,8 @@ class Buffers:
         forms = [None if x is None else (_form(x), x.numel()) for x in buffers]
         if anatomy.arrangement is None or anatomy.arrangement.forms != forms:
             anatomy.arrangement = _arranged(buffers, forms)
-        _, small, self._large = anatomy.arrangement
+        arrangement: _Arrangement = anatomy.arrangement
+        _, small, self._large = arrangement
         self._versions = internals.versions([buffers[index] for index in self._large])
         self._copies: list[tuple[list[Tensor], Tensor]] = []
         self._parts: list[tuple[list[Tensor], list[Tensor]]] | None = None
