@@ -17,7 +17,7 @@ from jupyter_gpu.fitting.microbatch import Context
 from jupyter_gpu.fitting.paging import Pager
 from jupyter_gpu.fitting.planning import Budget, Planner, Remembered, SpillGuard, note_failure
 from jupyter_gpu.fitting.session import Session
-from jupyter_gpu.fitting.utils import errors, internals
+from jupyter_gpu.fitting.utils import errors, self_test
 from jupyter_gpu.fitting.utils.journal import Journal, Report, say
 from jupyter_gpu.oom import classify, clear_frames
 from jupyter_gpu.units import Amount
@@ -85,9 +85,9 @@ class Engine:
             self._journal, self._sizes = Journal(self._on_oom), self._all_sizes()
         self._prepare_retry()
         self.again = False
-        if fault := internals.self_test():
+        if fault := self_test.of_forward():
             warnings.warn(
-                f"%%fitbatch: {internals.unsupported(fault)} So the code runs plain, with no help "
+                f"%%fitbatch: {self_test.unsupported(fault)} So the code runs plain, with no help "
                 "on running out of memory.",
                 RuntimeWarning,
                 stacklevel=3,

@@ -44,6 +44,7 @@ _MOST_CALLS = 1000  # that wait for those steps, where a loop has no backward
 _NEAR = 1.5  # times a step's peak
 _BESIDE = 4  # times the gradients and the outputs: for an optimizer's state and for the loss
 _FALLEN = 0.02  # of the free memory
+_MODEST = {torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop}
 
 
 class Guard:
@@ -54,7 +55,7 @@ class Guard:
         self._tape, self._enabled = tape, enabled
         self._pager.graphs = tape.tensors
         self._until_step = self._calls_left = self._patience = 0
-        self._sent = self._sent_by_step = self._peak = 0
+        self._needed = self._sent_by_step = self._peak = 0
         self._looked_at = -1
         self._free: dict[torch.device, int] = {}  # at the start of the last step under the pager
         self._compiles = self._one_at_a_time = False
@@ -133,8 +134,8 @@ class Guard:
         if steps != self._looked_at:
             pager.fetch_idle()
         self._calls_left, self._patience = self._calls_left - 1, self._patience - 1
-        if pager.needed != self._sent or pager.has_pages_away:
-            self._sent = pager.needed
+        if pager.needed != self._needed or pager.has_pages_away:
+            self._needed = pager.needed
             self.arm(training, _STEPS + (not training))
         elif site and (unknown := site.steps_to_guard(call.work())):
             self.arm(training, unknown)
@@ -237,6 +238,15 @@ class Guard:
         self._pager.note_step(optimizer, begins=True)
         if self._one_at_a_time:
             self._in_step.callback(one_weight_at_a_time(optimizer))
+
+    def may_run_out(self, optimizer: Optimizer) -> bool:
+        """A step of torch's own takes a few times its weights. Watching it takes as long as it."""
+        if self._pager.has_run_out or type(optimizer) not in _MODEST:
+            return True
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        need = 2 * _BESIDE * sum(weight.numel() * weight.itemsize for weight in weights)
+        devices = {weight.device for weight in weights}
+        return not all(card.type == "cuda" and need < cards.unallocated(card) for card in devices)
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         self._in_step.close()

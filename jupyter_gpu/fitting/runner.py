@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 from jupyter_gpu.fitting import batching, capture, planning
-from jupyter_gpu.fitting.capture import Call, Snapshot
+from jupyter_gpu.fitting.capture import Call, PythonState
 from jupyter_gpu.fitting.checkpointing import StartOver
 from jupyter_gpu.fitting.guard import Guard
 from jupyter_gpu.fitting.microbatch import Context, Outcome, Split
@@ -265,6 +265,6 @@ class Runner:
             return finish(head.pop() if head else self._job(call, site, plan))
 
         with interception_disabled(), call.bound_to(job.inputs):
-            present = Snapshot(call.module, call.anatomy, buffers=False)
+            present = PythonState(call.module, call.anatomy)
             with Undo(present.restore), call.settings.applied(), job.resumed():
                 return self._retry(call, job.site, Hints(lean=True), attempt, job.plan)[0]

@@ -113,13 +113,15 @@ class Session:
     def optimizer_step(self, optimizer: torch.optim.Optimizer, begins: bool) -> None:
         """Its functions are watched, so that even a surprise there is one that the pager gets."""
         self._pause()
+        watches = False
         try:
             self.place = "optimizer" if begins else "cell", None
             self.runner.settle()
             self._keep_weights()
             (self.guard.before_optimizer if begins else self.guard.after_optimizer)(optimizer)
+            if begins and not (self._pager.is_on or self._is_negligible):
+                watches = self.guard.may_run_out(optimizer)
         finally:
-            watches = begins and not (self._pager.is_on or self._is_negligible)
             self._resume(watches or self._awaits_a_backward())
 
     def _keep_weights(self) -> None:

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
 from jupyter_gpu.fitting.planning.recomputation import Recomputation
-from jupyter_gpu.fitting.utils import host, internals
+from jupyter_gpu.fitting.utils import host, self_test
 from tests.support import card
 from tests.support.capped import CappedCpu
 
@@ -44,7 +44,7 @@ LOSS_SCALE = 64.0  # low enough for the losses that are sums
 @functools.cache
 def allocator():
     """The simulated card where this process has it, and otherwise the capped CPU."""
-    internals.self_test(), internals.self_test_of_backward()  # once in a process, and uncapped
+    self_test.of_forward(), self_test.of_backward()  # once in a process, and uncapped
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
     return card.inherited() or CappedCpu()
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import tracemalloc
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -270,3 +271,25 @@ def test_a_split_step_takes_few_kernels_and_one_wait(card, loss):
         ours = [counted(1) for _ in range(4)][-1]
     assert ours[0] <= launches * (1.5 if loss is harness.contrastive else 1.15)
     assert ours[1] <= waits + 1
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_an_optimizer_is_watched_only_if_its_step_may_run_out(crowded):
+    def run(crowds):
+        job = Job(lambda: nn.Sequential(nn.Flatten(), nn.Linear(256, 2**14), nn.Linear(2**14, 5)))
+        job.optimizer = torch.optim.AdamW(job.model.parameters(), foreach=True)
+        job.run(5)
+        job.optimizer.zero_grad()
+        job.forward(job.x, job.y).backward()
+        job.optimizer.register_step_pre_hook(lambda *_: seen.append(watched(job.x)))
+        with cuda.filled_but_for(4 * MIB) if crowds else nullcontext():
+            job.optimizer.step()
+        return flat(job.model.parameters())
+
+    seen, watched = [], torch.overrides.has_torch_function_unary
+    expected = run(False)
+    with jupyter_gpu.fitbatch() as fit:
+        got = run(crowded)
+    assert seen == [False, crowded]
+    assert {oom.where for oom in fit.report.ooms} == ({"optimizer"} if crowded else set())
+    assert apart(got, expected) < ROUNDING

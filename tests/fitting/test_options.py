@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import jupyter_gpu
-from jupyter_gpu.fitting.utils import internals
+from jupyter_gpu.fitting.utils import internals, self_test
 from tests.fitting import harness
 from tests.fitting.harness import CANNOT, ROUNDING, Job, apart, notices
 from tests.fitting.processes import notebook
@@ -224,7 +224,7 @@ def test_the_magic_takes_the_options_and_reports_on_the_last_cell():
 
 def test_a_torch_that_fails_the_self_test_runs_plain_with_a_warning(capped, monkeypatch):
     monkeypatch.setattr(internals, "next_sequence_number", lambda: -1)
-    monkeypatch.setattr(internals, "self_test", internals.self_test.__wrapped__)
+    monkeypatch.setattr(self_test, "of_forward", self_test.of_forward.__wrapped__)
     job, before = Job(), harness.torch_state()
     with pytest.warns(RuntimeWarning, match="runs plain"), jupyter_gpu.fitbatch(micro_batch=4):
         assert not harness.changes(before, harness.torch_state())
@@ -235,15 +235,13 @@ def test_a_torch_that_fails_the_self_test_runs_plain_with_a_warning(capped, monk
 def test_this_torch_passes_the_self_test():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert internals.self_test.__wrapped__() is None
-        assert internals.self_test_of_backward.__wrapped__() is None
+        assert self_test.of_forward.__wrapped__() is None
+        assert self_test.of_backward.__wrapped__() is None
 
 
 def test_a_torch_whose_backward_fails_the_self_test_is_never_split(capped, monkeypatch, capsys):
     monkeypatch.setattr(internals, "backward_keeps_graph", lambda: True)
-    monkeypatch.setattr(
-        internals, "self_test_of_backward", internals.self_test_of_backward.__wrapped__
-    )
+    monkeypatch.setattr(self_test, "of_backward", self_test.of_backward.__wrapped__)
     plain, job, report = fitted(capped, 0.4)
     assert job.distance(plain) == 0 and "split" not in {size.method for size in report.sizes}
     assert "is not supported (the check of kept_graph" in capsys.readouterr().err

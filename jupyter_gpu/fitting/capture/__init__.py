@@ -27,12 +27,13 @@ from jupyter_gpu.fitting.capture.callers import (
     running_modules,
 )
 from jupyter_gpu.fitting.capture.contents import is_users_class
-from jupyter_gpu.fitting.capture.snapshot import Snapshot
+from jupyter_gpu.fitting.capture.snapshot import PythonState, Snapshot
 
 __all__ = [
     "Anatomy",
     "Bookmark",
     "Call",
+    "PythonState",
     "Snapshot",
     "anatomy_of",
     "called_by_engine",

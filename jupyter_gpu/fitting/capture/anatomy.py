@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from io import IOBase
 from itertools import chain, compress
 from operator import attrgetter, is_, methodcaller
 from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +20,6 @@ from jupyter_gpu.fitting.utils import internals, modes, rng
 from jupyter_gpu.fitting.utils.rng import GENERATORS
 
 _values, _grad_fn = methodcaller("values"), attrgetter("grad_fn")
-_CONSTANTS = tuple, enum.Enum, np.generic, FunctionType
 _LIBRARY_HOOKS = ("torch.nn.utils", "transformers.", "accelerate.", "peft.")
 _SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP"} | dict.fromkeys(
     ("DeepSpeedEngine", "PipelineEngine"), "DeepSpeed"
@@ -94,10 +91,10 @@ class Anatomy:
         self._has_iterator = any(
             isinstance(value, Iterator) and not isinstance(value, IOBase) for *_, value in custom
         )
-        self.containers = [(i, key) for i, key, value in custom if contents.is_container(value)]
-        self.constants: list[bool] = []  # which custom attributes are tuples, enums or NumPy's
+        self.containers: list[tuple[int, str]] = []
         self._kinds: list[type] = []  # of the custom attributes
-        self._switches: tuple[Any, ...] = [], [], [], None  # with what they were made from
+        self._find_containers(root)
+        self.switches = contents.Switches()
         self.variables = Variables([*dict.fromkeys(map(type, modules)), *functions])
         self.generators += self.variables.generators
         self.is_model = bool(self.weight_homes) and not any(
@@ -135,28 +132,23 @@ class Anatomy:
     def look_again(self, root: nn.Module) -> None:
         """Before a call, for attributes and variables that hold another kind of value by now."""
         self.variables.look_again()
+        self._find_containers(root)
+
+    def _find_containers(self, root: nn.Module) -> None:
         homes = self.custom_attributes(root)
         kinds = list(map(type, values_of(homes)))
         if kinds != self._kinds:
-            self._kinds, self.constants = kinds, [issubclass(kind, _CONSTANTS) for kind in kinds]
             found = [
                 (index, key)
                 for index, home in enumerate(homes)
                 for key, value in home.items()
                 if key not in internals.MODULE_KEYS and contents.is_container(value)
             ]
-            self.containers = list(dict.fromkeys(self.containers + found))
+            self._kinds, self.containers = kinds, list(dict.fromkeys(self.containers + found))
 
-    def switches(self, root: nn.Module) -> Hashable:
-        """Those of torch.nn's own layers, which ask of a float, such as a rate, only if it is 0."""
-        values = values_of(self._inner_builtin + [vars(root)] * (not self.root_is_custom))
-        kinds, (known, mask, before, found) = list(map(type, values)), self._switches
-        if kinds != known:
-            mask, before = [kind in contents.PLAIN for kind in kinds], None
-        if (plain := list(compress(values, mask))) != before:
-            found = len(kinds), *(x == 0 if type(x) is float else x for x in plain)
-            self._switches = kinds, mask, plain, found
-        return found  # type: ignore[no-any-return]
+    def builtin_values(self, root: nn.Module) -> list[Any]:
+        """Of the attributes of torch.nn's own layers."""
+        return values_of(self._inner_builtin + [vars(root)] * (not self.root_is_custom))
 
     def custom_attributes(self, root: nn.Module) -> list[dict[str, Any]]:
         return [vars(root), *self.inner_custom] if self.root_is_custom else self.inner_custom

@@ -80,8 +80,10 @@ class Call:
     def finish(self) -> tuple[dict[tuple[int, str], Any], list[int]]:
         """After the forward: the attributes that it set, and the inputs that it changed."""
         changes, inputs = self.snapshot.changes(), self.changed_inputs()
-        if changes or self._learning:
-            self.snapshot.learn(changes, self._learning)
+        if changes:
+            self.snapshot.learn(changes)
+        if self._learning:
+            self.snapshot.buffers.learn()
         self.anatomy.changes_inputs |= bool(inputs)
         self.anatomy.changes_state |= bool(changes)
         return changes, inputs

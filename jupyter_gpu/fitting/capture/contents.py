@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from argparse import Namespace
 from collections import deque
+from itertools import compress
 from operator import is_
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -51,6 +52,12 @@ def is_container(value: object) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def is_constant(kind: type) -> bool:
+    """Whether `setting_of` tells more than the type, for a value that is not plain."""
+    return issubclass(kind, tuple | enum.Enum | np.generic | FunctionType)
+
+
 def setting_of(value: Any) -> Any:
     """What a proof is tied to: a constant's value, a function's code, and otherwise the type."""
     if type(value) in PLAIN or isinstance(value, np.generic | enum.Enum):
@@ -58,6 +65,29 @@ def setting_of(value: Any) -> Any:
     if isinstance(value, tuple) and len(value) <= _MOST_NESTED:
         return tuple(map(setting_of, value))
     return value.__code__ if isinstance(value, FunctionType) else type(value)
+
+
+class Switches:
+    """What a proof is tied to among the attributes of torch.nn's own layers.
+
+    Those ask of a float, such as a rate, only whether it is 0. A deep network has thousands of
+    attributes, so the answer is worked out again only when one has changed.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: list[type] = []
+        self._is_plain: list[bool] = []
+        self._plain: list[Any] | None = None
+        self._answer: tuple[Any, ...] = ()
+
+    def of(self, values: list[Any]) -> tuple[Any, ...]:
+        if (kinds := list(map(type, values))) != self._kinds:
+            self._kinds, self._plain = kinds, None
+            self._is_plain = [kind in PLAIN for kind in kinds]
+        if (plain := list(compress(values, self._is_plain))) != self._plain:
+            self._answer = len(kinds), *(x == 0 if type(x) is float else x for x in plain)
+            self._plain = plain
+        return self._answer
 
 
 class Contents:

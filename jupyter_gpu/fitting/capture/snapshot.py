@@ -24,6 +24,7 @@ _BULKY = 1 << 14  # bytes
 _PLAIN = frozenset(contents.PLAIN)
 OUTSIDE = -1  # in place of a module's position, for a global variable
 _training = operator.methodcaller("get", "training")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class _Released:
@@ -48,35 +49,32 @@ class _Released:
         )
 
 
-class Snapshot:
-    """Training flags, weights, hooks, buffers, and the attributes of custom modules."""
+class PythonState:
+    """Training flags, which weights there are, hooks, and the attributes of custom modules."""
 
-    def __init__(
-        self, root: nn.Module, anatomy: Anatomy, thorough: bool = False, buffers: bool = True
-    ) -> None:
-        """With `thorough`, large buffers are copied too, to learn whether they change."""
+    def __init__(self, root: nn.Module, anatomy: Anatomy) -> None:
         self._root, self._anatomy = root, anatomy
         self._flags = [vars(root).get("training"), *map(_training, anatomy.inner_attributes)]
         self._attributes: list[dict[str, Any]] = []
         self._containers: dict[tuple[int, str], Contents] = {}
         self._hooks = {id(home): home.copy() for home in filter(None, anatomy.hook_homes)}
         self._weights = values_of(anatomy.weight_homes)
-        self._trained = [weight is not None and weight.requires_grad for weight in self._weights]
+        self._present = [weight for weight in self._weights if weight is not None]
+        self._trained = list(map(_requires_grad, self._present))
         self._values: list[Any] = []  # of all those attributes
         if anatomy.has_users_code:
             anatomy.look_again(root)
         self._variables = anatomy.variables.values()
         if anatomy.is_custom:
             self._keep_attributes()
-        self._has_buffers = buffers
-        if buffers:
-            self.buffers = Buffers(anatomy, self._flags, thorough)
 
     def switches(self) -> tuple[object, ...]:
         """What may turn a part of the forward on or off: flags, and numbers that are zero."""
         plain = [value if type(value) in (bool, str) else value == 0 for value in self._plain]
         hooks = tuple(map(len, self._hooks.values()))
-        return *self._flags, *self._trained, *plain, hooks, self._anatomy.switches(self._root)
+        layers = self._anatomy.switches.of(self._anatomy.builtin_values(self._root))
+        absent = (weight is None for weight in self._weights)
+        return *self._flags, *absent, *self._trained, *plain, hooks, layers
 
     @functools.cached_property
     def _plain(self) -> list[Any]:
@@ -88,7 +86,8 @@ class Snapshot:
         found += [x if type(x) in _PLAIN else None for x in self._variables]
         if self._anatomy.has_users_code:
             found += [x for container in self._containers.values() for x in container.settings()]
-            found += map(contents.setting_of, compress(self._values, self._anatomy.constants))
+            constants = compress(self._values, map(contents.is_constant, map(type, self._values)))
+            found += map(contents.setting_of, constants)
             found += self._anatomy.variables.others()
         return [x if x == x else None for x in found]
 
@@ -145,8 +144,6 @@ class Snapshot:
         self._anatomy.variables.assign(self._variables)
         self._restore_weights()
         self._restore_hooks()
-        if self._has_buffers:
-            self.buffers.restore()
 
     def _restore_hooks(self) -> None:
         """A forward may install hooks on its first run, and the user may add some after it."""
@@ -165,9 +162,11 @@ class Snapshot:
             places = [(home, key) for home in homes for key in home]
             for (home, key), weight in zip(places, self._weights, strict=True):
                 home[key] = weight
-        for weight, trained in zip(self._weights, self._trained, strict=True):
-            if weight is not None and weight.requires_grad is not trained and weight.is_leaf:
-                weight.requires_grad_(trained)
+        weights = self._present
+        if list(map(_requires_grad, weights)) != self._trained:
+            for weight, trained in zip(weights, self._trained, strict=True):
+                if weight.requires_grad is not trained and weight.is_leaf:
+                    weight.requires_grad_(trained)
 
     def _differing(self) -> dict[int, tuple[dict[str, Any], dict[str, Any]]]:
         """The attributes now and then of each custom module that has changed, by position."""
@@ -197,7 +196,7 @@ class Snapshot:
                 found.setdefault(place, changed)
         return found
 
-    def learn(self, changes: dict[tuple[int, str], Any], thorough: bool) -> None:
+    def learn(self, changes: dict[tuple[int, str], Any]) -> None:
         """After a call: notes what later snapshots must copy, and what they must not hold."""
         anatomy = self._anatomy
         for place, value in changes.items():
@@ -207,10 +206,20 @@ class Snapshot:
                 anatomy.bulky.add(place)
             elif contents.is_container(value) and place not in anatomy.containers:
                 anatomy.containers.append(place)
-        if changes:
-            self._release_bulky()
-        if thorough:
-            self.buffers.learn()
+        self._release_bulky()
+
+
+class Snapshot(PythonState):
+    """That state, and the values of the buffers."""
+
+    def __init__(self, root: nn.Module, anatomy: Anatomy, thorough: bool = False) -> None:
+        """With `thorough`, large buffers are copied too, to learn whether they change."""
+        super().__init__(root, anatomy)
+        self.buffers = Buffers(anatomy, self._flags, thorough)
+
+    def restore(self) -> None:
+        super().restore()
+        self.buffers.restore()
 
 
 def _alive(value: Any) -> Any:

@@ -33,7 +33,7 @@ from jupyter_gpu.fitting.planning.plans import (
 )
 from jupyter_gpu.fitting.planning.site import Site
 from jupyter_gpu.fitting.planning.trial import CHANGES
-from jupyter_gpu.fitting.utils import errors, graph, internals
+from jupyter_gpu.fitting.utils import errors, graph, self_test
 from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason, Why
 from jupyter_gpu.fitting.utils.journal import Journal
 from jupyter_gpu.fitting.utils.logs import log
@@ -170,8 +170,8 @@ class Planner:
         return site.proofs.find(call, functools.partial(self._prove, call, site), widen, holds)
 
     def _prove(self, call: Call, site: Site) -> Proof:
-        if fault := internals.self_test_of_backward():
-            raise CannotSplit(internals.unsupported(fault).rstrip("."))
+        if fault := self_test.of_backward():
+            raise CannotSplit(self_test.unsupported(fault).rstrip("."))
         if isinstance(call.module, nn.DataParallel):
             raise CannotSplit("DataParallel shares the batch out itself")
         single = bool(call.tensors) and call.tensors[0].shape[:1] == (1,)

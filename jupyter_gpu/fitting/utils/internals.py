@@ -1,4 +1,4 @@
-"""Every private PyTorch API that this package uses, and a self-test of them."""
+"""Every private PyTorch API that this package uses. `self_test.py` tries them out."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def any_autocast() -> bool:
 
 
 def default_device_is_set() -> bool:
-    return any(_sets_device(_C._get_function_stack_at(i)) for i in range(_mode_count()))
+    return any(_sets_device(_C._get_function_stack_at(i)) for i in range(mode_count()))
 
 
 def next_sequence_number() -> int:
@@ -269,7 +269,7 @@ def is_checkpoint(kind: type) -> bool:
     return home.startswith(("torch.utils.checkpoint", "jupyter_gpu."))
 
 
-def _mode_count() -> int:
+def mode_count() -> int:
     return int(_C._len_torch_function_stack())
 
 
@@ -282,7 +282,7 @@ def insert_mode(mode: TorchFunctionMode) -> None:
     if not _C._len_torch_function_stack():
         _C._push_on_torch_function_stack(mode)
         return
-    stack = [_C._pop_torch_function_stack() for _ in range(_mode_count())][::-1]
+    stack = [_C._pop_torch_function_stack() for _ in range(mode_count())][::-1]
     stack = [other for other in stack if other is not mode]
     stack.insert(int(bool(stack) and _sets_device(stack[0])), mode)  # that one must stay lowest
     for other in stack:
@@ -501,127 +501,7 @@ def collectives_so_far() -> int:
         return 0
 
 
-def _checks(backward: bool) -> list[Callable[[], bool]]:
-    leaf = torch.ones(2, device="cpu", requires_grad=True)
-
-    def numbers() -> bool:
-        number, node = next_sequence_number(), leaf.exp().grad_fn
-        return number == sequence_number(node) and len(outputs_of(node)) == 1
-
-    def versions() -> bool:
-        tensor = leaf.detach().clone()
-        return version(tensor) < version(tensor.add_(1)) and base_of(tensor[0]) is tensor
-
-    def saved() -> bool:
-        result = leaf.exp()
-        replace_saved(result.grad_fn, lambda _: None, lambda _: torch.zeros_like(leaf))
-        node: Node = result.grad_fn
-        return not node(torch.ones_like(leaf)).any()
-
-    def hooks() -> bool:
-        node: Node = leaf.exp().grad_fn
-        before = has_hooks(node)
-        with node.register_hook(lambda *_: None), leaf.register_hook(torch.zeros_like):
-            captured = torch.autograd.grad(leaf.sum(), leaf)[0]
-            muted = bool(gradient_hooks(leaf)) and not bool(captured.any())
-            return not before and has_hooks(node) and muted
-
-    def modes() -> bool:
-        mode, count = TorchFunctionMode(), _mode_count()
-        insert_mode(mode)
-        raised = _mode_count()
-        remove_mode(mode)
-        return raised - 1 == count == _mode_count()
-
-    def dispatching() -> bool:
-        seen = []
-
-        class Seeing(DispatchMode):
-            def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
-                seen.append(func)
-                return func(*args, **(kw or {}))
-
-        values, mode = leaf.detach(), Seeing()
-        with Undo(lambda: remove_dispatch_mode(mode)):
-            insert_dispatch_mode(mode)
-            refresh_dispatch_keys()
-            values.neg()
-            with no_modes():
-                hollow = alias(storage_of(values.new_empty(0)), values[1:])
-        return seen == [torch.ops.aten.neg.default] and not storage_of(hollow).nbytes()
-
-    def kept_graph() -> bool:
-        seen = []
-        with leaf.register_hook(lambda _: seen.append(backward_keeps_graph())):
-            for keep in (True, False):
-                torch.autograd.grad(leaf.sum(), leaf, retain_graph=keep)
-        return seen == [True, False]
-
-    def lookups() -> bool:
-        result, sparse = leaf.exp(), torch.ones(2, device="cpu").to_sparse()
-        doubled = run_kernel(torch.ops.aten.add.Tensor, leaf.device, leaf.detach(), leaf.detach())
-        return (
-            len(list(saved_by(result.grad_fn))) == 1
-            and parts_of_sparse(sparse)[1].tolist() == [1, 1]
-            and doubled.tolist() == [2, 2]
-            and {CHILDREN_KEY, *TENSOR_KEYS} <= MODULE_KEYS
-            and hasattr(torch.cuda, "_lazy_call")
-        )
-
-    def lists() -> bool:
-        parts = take_apart(flat := concatenate([leaf, leaf[0]]), [leaf, leaf[0]])
-        foreach("add_", parts, foreach("mul", parts, 2))
-        return flat.tolist() == [3, 3, 3] and not is_extension(torch.ops.aten.add)
-
-    def others() -> bool:
-        module = nn.Linear(1, 1, device="meta")
-        (
-            any_autocast(),
-            in_transform(),
-            in_backward(),
-            global_hooks(),
-            hooks_of(module),
-            buffers_of(module),
-        )
-        return (
-            len(parameters_of(module)) == len(concatenate([leaf.detach()]))
-            and describe(torch.ops.aten.add_.Tensor)[2] == ("self",)
-            and issubclass(torch.autograd.Function, function_entry()[0])
-            and all(hasattr(_C, n) for n in ("_swap_tensor_impl", "DisableTorchFunctionSubclass"))
-        )
-
-    forward = [numbers, versions, saved, modes, dispatching, lookups, lists, others]
-    return [hooks, kept_graph] if backward else forward
-
-
-@functools.cache
-def self_test() -> str | None:
-    """What this PyTorch does differently, or None if the APIs above behave."""
-    return _fault(backward=False)
-
-
-@functools.cache
-def self_test_of_backward() -> str | None:
-    """The rest, for when a call is first split.
-
-    Any backward asks CUDA for its devices, and after that CUDA_VISIBLE_DEVICES has no effect.
-    """
-    return _fault(backward=True)
-
-
-def unsupported(fault: str) -> str:
-    return f"PyTorch {torch.__version__} is not supported ({fault})."
-
-
-def _fault(backward: bool) -> str | None:
-    with torch.inference_mode(False), torch.enable_grad():
-        for check in _checks(backward):
-            name = check.__name__
-            try:
-                if not check():
-                    return f"the check of {name} gave a wrong answer"
-            except torch.OutOfMemoryError:
-                raise  # says nothing about the APIs, and must not be cached
-            except Exception as error:
-                return f"the check of {name} raised {error!r}"
-    return None
+def has_the_rest() -> bool:
+    """Whether those are there that cannot be tried out without an effect."""
+    names = "_swap_tensor_impl", "DisableTorchFunctionSubclass"
+    return hasattr(torch.cuda, "_lazy_call") and all(hasattr(_C, name) for name in names)
