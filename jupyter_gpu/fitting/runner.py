@@ -232,7 +232,7 @@ class Runner:
         return []
 
     def _job(self, call: Call, site: Site, plan: MicroBatch) -> Split:
-        self._planner.check(call, site, plan)
+        self._planner.prover.check(call, site, plan)
         return Split(call, site, plan, self.context)
 
     def _split(self, call: Call, site: Site, hints: Hints, plan: MicroBatch) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -31,20 +30,15 @@ from jupyter_gpu.fitting.planning.plans import (
     Role,
     Tiled,
 )
+from jupyter_gpu.fitting.planning.proving import Prover
 from jupyter_gpu.fitting.planning.site import Site
 from jupyter_gpu.fitting.planning.trial import CHANGES
-from jupyter_gpu.fitting.utils import errors, graph, self_test
-from jupyter_gpu.fitting.utils.errors import CannotSplit, Reason, Why
+from jupyter_gpu.fitting.utils import errors, graph
+from jupyter_gpu.fitting.utils.errors import Reason, Why
 from jupyter_gpu.fitting.utils.journal import Journal
 from jupyter_gpu.fitting.utils.logs import log
 from jupyter_gpu.fitting.verify import (
-    Conditions,
-    Hollowing,
-    Outdated,
     Proof,
-    conditions_of,
-    digests_now,
-    prove,
 )
 
 _KEPT_AT_FIRST = 0.3  # of the layers; the second stage of checkpointing keeps the last block only
@@ -77,7 +71,7 @@ class Planner:
         self.micro_batch, self.exact = micro_batch, exact
         self._budget, self._remembered = budget, remembered
         self._sites: dict[Hashable, Site] = {}
-        self.leftovers = Leftovers()
+        self.leftovers, self.prover = Leftovers(), Prover(exact, pager, journal)
 
     def site(self, call: Call) -> Site:
         sites = call.anatomy.sites
@@ -158,43 +152,6 @@ class Planner:
         leaves = [weight for weight in call.weights if call.settings.grad and weight.is_leaf]
         model.old_gradients = sum(leaf.nbytes for leaf in leaves if leaf.grad is not None)
 
-    def _find(self, call: Call, site: Site) -> Proof | Why:
-        def widen(proof: Proof, positions: list[int]) -> dict[int, Conditions]:
-            with self._pager.metered():
-                return conditions_of(call, proof, positions, self._in_a_rehearsal(call, site))
-
-        def holds(proof: Proof) -> bool:
-            with self._pager.resting(), self._pager.metered():
-                return digests_now(call, self._in_a_rehearsal(call, site)) == proof.digests
-
-        return site.proofs.find(call, functools.partial(self._prove, call, site), widen, holds)
-
-    def _prove(self, call: Call, site: Site) -> Proof:
-        if fault := self_test.of_backward():
-            raise CannotSplit(self_test.unsupported(fault).rstrip("."))
-        if isinstance(call.module, nn.DataParallel):
-            raise CannotSplit("DataParallel shares the batch out itself")
-        single = bool(call.tensors) and call.tensors[0].shape[:1] == (1,)
-        if single and call.tensors[0].dim() > 3:  # an image's second dimension holds no samples
-            raise CannotSplit(Reason.SINGLE_SAMPLE)
-        site.guard_again()
-        try:
-            with self._pager.resting(), self._pager.metered():
-                spec = prove(call, self._in_a_rehearsal(call, site))
-        except CannotSplit as refusal:
-            if refusal.why.reason is Reason.TOO_LARGE and not site.needs_values:
-                site.needs_values = True
-                return self._prove(call, site)
-            if single and refusal.why.reason is not Reason.CHECK_FAILED:
-                raise CannotSplit(Reason.SINGLE_SAMPLE) from None
-            raise
-        if len(spec.cost.shares) > 1 and not call.anatomy.shares:
-            call.anatomy.shares = spec.cost.shares
-            site.memory.found_room(site.memory.room and memory.queried_room(call.shares()))
-        if self.exact and (spec.batchnorm or spec.random):
-            raise CannotSplit(Reason.EXACT)
-        return spec
-
     def plan(self, call: Call, site: Site, hints: Hints) -> Plan:
         is_whole = site.trial.has_failed or site.proofs.is_refuted(call)
         if site.memory.is_stale and (site.memory.room is None or not is_whole):
@@ -202,7 +159,7 @@ class Planner:
         self.budget_tiles(call)
         found: Proof | Why = Why(Reason.MODEL, CHANGES)
         if not site.trial.has_failed:
-            found = self._find(call, site)
+            found = self.prover.find(call, site)
         if isinstance(found, Why):
             plan = self._plan_whole(call, site, hints, found)
         else:
@@ -247,7 +204,7 @@ class Planner:
         if site.memory.room is None:
             site.memory.did_not_fit_plainly(call.work())
             self._measure(call, site.memory)
-        spec = self._find(call, site)
+        spec = self.prover.find(call, site)
         if isinstance(spec, Why) or not spec.linear or site.stage:
             return None
         count, work = spec.in_dims.samples(call.inputs()), call.work()
@@ -284,37 +241,10 @@ class Planner:
             return Paged(Why(Reason.ON_TRIAL), work)
         return plan
 
-    def check(self, call: Call, site: Site, plan: MicroBatch) -> None:
-        """Has the proof cover the plan's sizes. Raises CannotSplit or Outdated."""
-        spec = plan.spec
-        if all(chunk.size in spec.checked for chunk in plan.chunks):
-            return
-        if not site.proofs.is_of_these_shapes(call, spec):
-            raise Outdated
-        site.guard_again()
-        try:
-            with self._pager.metered():
-                spec.check(call, plan.chunks)
-        except CannotSplit:
-            if spec.was_hollow and not site.needs_values:  # a kernel's strides may not be meta's
-                site.needs_values = True
-                site.proofs.forget(call)
-                raise Outdated from None
-            if spec.serial != call.serial:  # something may have changed since the proof
-                raise Outdated from None
-            raise
-
     def try_again(self, call: Call, site: Site) -> None:
         """After the backward of a paged call, which is bound to its arguments again."""
         self.budget_tiles(call)
-        with self._pager.metered():
-            site.trial.rehearsed(call, digests_now(call, self._in_a_rehearsal(call, site)))
-
-    def _in_a_rehearsal(self, call: Call, site: Site) -> Hollowing:
-        note = functools.partial(self._journal.oom, where="forward", model=call.name)
-        if site.needs_values:
-            self._pager.start()
-        return Hollowing(nullcontext if site.needs_values else self._pager.standing_by, note)
+        self.prover.rehearse(call, site)
 
     def rule_out(self, call: Call, site: Site, plan: Plan | None, why: Why) -> None:
         """A micro-batch has not behaved as the whole batch."""

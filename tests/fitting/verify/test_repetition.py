@@ -11,7 +11,7 @@ from torch import nn
 
 from jupyter_gpu import fitbatch
 from jupyter_gpu.fitting import Engine, Options, Remembered
-from jupyter_gpu.fitting.planning import planner
+from jupyter_gpu.fitting.planning import proving
 from jupyter_gpu.fitting.verify.trace import Trace
 from tests.fitting import harness
 from tests.fitting.harness import ROUNDING, WIDTH, Job, Net, peak_of, room
@@ -167,7 +167,7 @@ def loops_by_the_count(self, x):
 )
 def test_a_counter_is_proven_again_only_if_it_matters(forward, split, proofs):
     plain, job = Job(with_layer(forward)).run(10), Job(with_layer(forward))
-    with counting(planner, "prove") as prove, fitbatch(micro_batch=8) as fit:
+    with counting(proving, "prove") as prove, fitbatch(micro_batch=8) as fit:
         job.run(10)
     assert job.distance(plain) < ROUNDING
     assert repr(job.model.blocks[0][1].calls) == "10"
@@ -184,7 +184,7 @@ def run_twice(capped, build, between):
     between(job, plain)
     plain.run(3)
     with (
-        counting(planner, "prove") as prove,
+        counting(proving, "prove") as prove,
         room(capped, 0.5 * peak),
         Engine(Options(), cell),
     ):
