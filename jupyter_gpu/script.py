@@ -13,7 +13,7 @@ from jupyter_gpu.advice.cooling import Cooling, parse_temperature
 from jupyter_gpu.advice.variables import Holder, find_holders
 from jupyter_gpu.fitting import Engine, Options, Report
 from jupyter_gpu.monitor.snapshot import free_before_spilling
-from jupyter_gpu.units import Amount, parse_amount
+from jupyter_gpu.units import LARGEST_COUNT, Amount, parse_amount
 
 
 def _variables(in_use: Sequence[object]) -> list[Holder]:
@@ -108,6 +108,8 @@ def fitbatch(
     for name, value in counts.items():
         if value is not None and not _is_count(value):
             raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
+    if batch_size and batch_size > LARGEST_COUNT:
+        raise ValueError(f"batch_size must be at most {LARGEST_COUNT:,}, not {batch_size!r}")
     amount = parse_amount(max_memory) if isinstance(max_memory, str) else None
     if max_memory and not isinstance(max_memory, str):
         amount = Amount(size=int(max_memory))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+LARGEST_COUNT = 10**9  # of samples in a batch
+
 _PREFIXES = "KMGT"
 _AMOUNT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(%)|([kmgt])(?:i?b)?|b)", re.IGNORECASE)
 

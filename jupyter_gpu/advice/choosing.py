@@ -36,7 +36,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Choice:
     chosen: tuple[Candidate, ...]  # cuda:0 first
-    also_claimed: tuple[Candidate, ...] = ()  # by other notebooks, as nothing else was left
+    also_claimed: tuple[Candidate, ...] = ()  # by other notebooks, as nothing better was left
     settled: bool = False  # CUDA had started, on these very cards
 
 
@@ -148,13 +148,20 @@ def _claim(options: Sequence[Candidate]) -> tuple[Candidate, bool]:
     """The first of those that the fewest other notebooks have chosen, and whether any has.
 
     Free memory cannot tell, since a notebook takes none until it starts to train. A claim is a
-    locked file, which the system releases however the kernel ends.
+    locked file, which the system releases however the kernel ends. A card that is full is no use
+    either: having a quarter of the freest one's room counts as one claim, an eighth as two.
     """
+    most = max(option.free or 0 for option in options)
+    crowding = {
+        o.uuid: min(most // (4 * (o.free or 1)), 64) * (o.free is not None) for o in options
+    }
     try:
         folder = Path(tempfile.gettempdir(), f"jupyter_gpu-{getpass.getuser()}")
         folder.mkdir(mode=0o700, exist_ok=True)
-        for place in itertools.count():
+        for claims in itertools.count():
             for option in options:
+                if (place := claims - crowding[option.uuid]) < 0:
+                    continue
                 claim = FileLock(folder / f"{option.uuid}.{place}.lock", thread_local=False)
                 try:
                     claim.acquire(timeout=0)

@@ -53,7 +53,8 @@ class Cooling:
         self._say = say
         self._cleanup = ExitStack()
         self._lock = threading.Lock()  # for marks; never taken while the main thread waits
-        self._active = self._marked = False
+        self._active = False
+        self._reason = ""  # of the pause that is marked
         self._pending = False  # the main thread waits, or has been asked to
         self._hold_until = self._spared_until = 0.0
 
@@ -77,7 +78,7 @@ class Cooling:
             first = self._sampler.latest or self._sampler.sample()
             if first is None or _hottest(first) is None:
                 _print(f"No GPU reports its temperature: nothing pauses at {self.limit:g} °C.")
-            cleanup.callback(self._sampler.subscribe(self._observe))
+            cleanup.callback(self._sampler.subscribe(self._observe, first=True))
             self._cleanup = cleanup.pop_all()
         self._active = True
         return self
@@ -98,23 +99,29 @@ class Cooling:
                 self._end_mark()
             elif self._pending:
                 self._hold_until = now + _STALE_S
+                self._mark(*hottest)
             else:
                 self._end_mark()
                 if hottest[0] > self.limit and now >= self._spared_until:
                     self._pause(*hottest)
 
-    def _pause(self, degrees: float, index: int) -> None:
+    def _mark(self, degrees: float, index: int) -> None:
+        """Again within a pause, whenever the temperature has changed."""
         reason = f"GPU {index} is at {degrees:g} °C, resuming at {self.limit - MARGIN:g} °C"
-        self._marked = True
-        self._sampler.history.mark("pause", reason)
-        self._say(f"Paused: {reason}.")
+        if reason != self._reason:
+            self._reason = reason
+            self._sampler.history.mark("pause", reason)
+
+    def _pause(self, degrees: float, index: int) -> None:
+        self._mark(degrees, index)
+        self._say(f"Paused: {self._reason}.")
         self._hold_until, self._pending = time.monotonic() + _STALE_S, True
         if not call_in_main_thread(self._wait):
             self._pending = False
 
     def _end_mark(self) -> None:
-        if self._marked:
-            self._marked = False
+        if self._reason:
+            self._reason = ""
             self._sampler.history.mark("resume")
             if self._active:
                 self._say("Resumed.")

@@ -12,7 +12,7 @@ from jupyter_gpu.advice.cards import in_use, reserved
 from jupyter_gpu.advice.processes import Tenant, tenants
 from jupyter_gpu.advice.stacks import StackSampler
 from jupyter_gpu.advice.verdicts import Evidence
-from jupyter_gpu.monitor import clock, snapshot
+from jupyter_gpu.monitor import clock, snapshot, torch_counters
 from jupyter_gpu.monitor.history import Thinned
 from jupyter_gpu.monitor.readings import Gpu, Sample
 from jupyter_gpu.monitor.sampler import Sampler
@@ -76,6 +76,7 @@ class Witness:
             hidden=last.visible is False,
             torch_on_gpu=own,
             torch_cpu_only="torch" in sys.modules and snapshot.torch_is_cpu_only(),
+            only_torch=_only_torch(),
             utilization=tuple(g.utilization for g in series if g.utilization is not None),
             utilization_before=before[0].utilization if before else None,
             memory=tuple(map(reserved, series) if own else (u for u in used if u is not None)),
@@ -91,3 +92,9 @@ def _load(series: list[Gpu]) -> tuple[float, int]:
     """The verdict is about the busiest card."""
     used = [gpu.memory_used or 0 for gpu in series]
     return statistics.fmean(gpu.utilization or 0 for gpu in series), used[-1] - used[0]
+
+
+def _only_torch() -> bool:
+    """And it holds nothing on a card that the driver's list could not be matched with."""
+    has_memory = any(each.tensors or each.cache for each in torch_counters.read_all().values())
+    return "torch" in sys.modules and not (has_memory or {"jax", "tensorflow"} & sys.modules.keys())

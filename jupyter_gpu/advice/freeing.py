@@ -31,10 +31,13 @@ def user_variables(shell: InteractiveShell) -> dict[str, object]:
     return {name: v for name, v in names if name not in hidden or hidden[name] is not v}
 
 
-def holders(shell: InteractiveShell, skip: Sequence[object] = ()) -> list[Holder]:
+def holders(
+    shell: InteractiveShell, skip: Sequence[object] = (), *, complete: bool = False
+) -> list[Holder]:
     """The user's variables, and what IPython keeps besides."""
     namespace = user_variables(shell) | leftovers.kept(shell)
-    return find_holders(namespace, skip=(shell, shell.user_ns, shell.user_ns_hidden, *skip))
+    closed = shell, shell.user_ns, shell.user_ns_hidden, *skip
+    return find_holders(namespace, closed, complete=complete)
 
 
 def free(shell: InteractiveShell, names: Sequence[str] = ()) -> Freed:

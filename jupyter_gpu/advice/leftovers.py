@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+import inspect
 import re
 import sys
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING
 
 from jupyter_gpu.oom import chain, clear_frames
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 TRACEBACK = "(last traceback)"
 _LAST_ERROR = ("last_exc", "last_type", "last_value", "last_traceback")
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RECENT_OUTPUTS = ("_", "__", "___")
 _NUMBERED_OUTPUT = re.compile(r"_\d+")
 
@@ -24,14 +27,30 @@ def kept(shell: InteractiveShell) -> dict[str, object]:
     outputs = [getattr(shell.displayhook, name) for name in _RECENT_OUTPUTS]
     errors = chain(getattr(sys, "last_value", None))
     frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
+    earlier = [frame for frame in _finished_frames() if frame not in frames]
     return {
         "(output cache)": [outputs, shell.user_ns.get("_oh")],
-        TRACEBACK: [dict(f.f_locals) for f in frames if f.f_locals is not f.f_globals],
+        TRACEBACK: _variables_of(frames),
+        "(earlier tracebacks)": _variables_of(earlier),
     }
 
 
+def _variables_of(frames: list[FrameType]) -> list[dict[str, object]]:
+    return [dict(frame.f_locals) for frame in frames if frame.f_locals is not frame.f_globals]
+
+
+def _finished_frames() -> list[FrameType]:
+    """Formatters cache those of every traceback. A generator's may only be waiting."""
+    running = {f for top in sys._current_frames().values() for f, _ in traceback.walk_stack(top)}
+    return [
+        item
+        for item in gc.get_objects()
+        if type(item) is FrameType and item not in running and not item.f_code.co_flags & _RESUMABLE
+    ]
+
+
 def drop_traceback(shell: InteractiveShell) -> None:
-    """Frees the locals of the last traceback. `%debug` has nothing to show then.
+    """Frees the locals of every traceback so far. `%debug` has nothing to show then.
 
     What sat in a reference cycle goes at the next `gc.collect()`.
     """
@@ -48,6 +67,8 @@ def drop_traceback(shell: InteractiveShell) -> None:
             clear_frames(item)
     for link in chain(*held):
         link.__traceback__ = None
+    for frame in _finished_frames():
+        clear_frames(TracebackType(None, frame, frame.f_lasti, frame.f_lineno or 0))
 
 
 def drop_outputs(shell: InteractiveShell) -> None:

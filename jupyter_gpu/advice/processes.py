@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import psutil
 
+from jupyter_gpu.advice.cards import reserved
 from jupyter_gpu.monitor import nvml
-from jupyter_gpu.monitor.readings import Process
+from jupyter_gpu.monitor.readings import Gpu, Process
+from jupyter_gpu.units import format_bytes
 
 T = TypeVar("T")
+
+NAMELESS = "A process without a name is outside this container, or hidden from you."
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the Linux kernel
 _DRIVER_LIBRARIES = ("libcuda.", "libnvidia-")
@@ -51,6 +55,21 @@ def tenants(notebooks: Mapping[int, str] | None = None) -> dict[int, list[Tenant
         )
         for index, listed in nvml.processes().items()
     }
+
+
+def card_notes(gpu: Gpu, listed: list[Tenant] | None) -> Iterator[str]:
+    """What explains a card's list of processes, or the lack of one."""
+    used = "" if gpu.memory_used is None else f" {format_bytes(gpu.memory_used)} is in use."
+    if gpu.error:
+        yield f"GPU {gpu.index} does not answer: {gpu.error}."
+    elif listed is None:
+        yield f"GPU {gpu.index}: the driver does not list its processes.{used}"
+    elif not listed:
+        yield f"GPU {gpu.index}: the driver lists no process.{used}"
+    elif all(tenant.memory is None for tenant in listed):
+        yield f"GPU {gpu.index}: the driver does not tell memory by process.{used}"
+    if reserved(gpu) and not any(t.pid == os.getpid() and t.memory for t in listed or ()):
+        yield f"GPU {gpu.index}: this kernel's torch holds {format_bytes(reserved(gpu))}."
 
 
 def pids_are_local() -> bool:

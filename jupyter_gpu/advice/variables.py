@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MAX_OBJECTS = 500_000  # for each variable, so that a huge object graph cannot stall the answer
-_OPAQUE = (type, types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
+_OPAQUE = (types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
+
+ELSEWHERE = "(other Python objects)"
 
 _Block = tuple[str, int]  # a storage's device and address
 
@@ -31,8 +33,13 @@ class Holder:
     shared_with: tuple[str, ...]
 
 
-def find_holders(namespace: Mapping[str, object], skip: Iterable[object] = ()) -> list[Holder]:
-    """Largest first, accelerators before the host. Objects in `skip` are not looked into."""
+def find_holders(
+    namespace: Mapping[str, object], skip: Iterable[object] = (), *, complete: bool = False
+) -> list[Holder]:
+    """Largest first, accelerators before the host. Objects in `skip` are not looked into.
+
+    A `complete` list has one more holder on each accelerator, for the tensors that no name reaches.
+    """
     if "torch" not in sys.modules:
         return []
     namespace = {name: value for name, value in namespace.items() if isinstance(name, str)}
@@ -53,7 +60,14 @@ def find_holders(namespace: Mapping[str, object], skip: Iterable[object] = ()) -
                     sizes[owners.setdefault(block, name)] += size
             own = sizes.pop(name, 0)
             kind = _describe(namespace[name]) if name.isidentifier() else ""
-            holders.append(Holder(name, kind, device, own, sizes.total(), tuple(sizes)))
+            if own or name.isidentifier():
+                holders.append(Holder(name, kind, device, own, sizes.total(), tuple(sizes)))
+    rest: Counter[str] = Counter()
+    for block, size in _blocks(_live_tensors() if complete else (), closed).items():
+        if block not in owners and block[0] != "cpu":
+            rest[block[0]] += size
+    kind = "a module's globals, a cache or a thread"
+    holders += [Holder(ELSEWHERE, kind, device, size, 0, ()) for device, size in rest.items()]
     return sorted(holders, key=lambda held: (held.device == "cpu", -held.size, -held.shared))
 
 
@@ -68,10 +82,12 @@ def bytes_by_device(roots: object) -> Counter[str]:
 
 def live_bytes_by_device() -> Counter[str]:
     """The memory of every tensor that Python knows, whoever holds it."""
-    if "torch" not in sys.modules:
-        return Counter()
+    return bytes_by_device(_live_tensors()) if "torch" in sys.modules else Counter()
+
+
+def _live_tensors() -> list[Tensor]:
     tensor = sys.modules["torch"].Tensor
-    return bytes_by_device([item for item in gc.get_objects() if issubclass(type(item), tensor)])
+    return [item for item in gc.get_objects() if issubclass(type(item), tensor)]
 
 
 def _internals() -> Any:
@@ -109,6 +125,8 @@ def _describe(value: Any) -> str:
 def _blocks(root: object, closed: set[int]) -> dict[_Block, int]:
     """Follows the collector's references, so no property or `__iter__` of the user's runs."""
     tensor = sys.modules["torch"].Tensor
+    array: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+    untracked = array, dict, tuple  # the collector ignores a container of nothing but arrays
     blocks: dict[_Block, int] = {}
     seen: dict[int, object] = {}  # holds each object, or the id of a temporary would be reused
     pending: list[Any] = [root]
@@ -121,9 +139,20 @@ def _blocks(root: object, closed: set[int]) -> dict[_Block, int]:
             pending += _inspect(item, blocks, seen)
         elif type(item) is types.FunctionType:
             pending += [item.__closure__, item.__defaults__]  # its globals are not its own
+        elif issubclass(type(item), type):
+            pending += [*vars(item).values(), *item.__bases__] if _is_users(item) else []
         else:
-            pending += filter(gc.is_tracked, gc.get_referents(item))
+            inner = gc.get_referents(item)
+            if issubclass(type(item), array) and (plain := array.view(item, array)).dtype == object:
+                inner += plain.ravel().tolist()  # NumPy tells the collector nothing
+            pending += [x for x in inner if gc.is_tracked(x) or issubclass(type(x), untracked)]
     return blocks
+
+
+def _is_users(kind: type) -> bool:
+    from jupyter_gpu.fitting.capture import is_users_class
+
+    return is_users_class(kind)
 
 
 def _inspect(tensor: Tensor, blocks: dict[_Block, int], seen: dict[int, object]) -> list[object]:

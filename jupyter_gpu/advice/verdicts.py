@@ -26,6 +26,7 @@ class Evidence:
     hidden: bool = False  # by CUDA_VISIBLE_DEVICES
     torch_on_gpu: bool = False
     torch_cpu_only: bool = False
+    only_torch: bool = False  # no other library that could run a model on the GPU is loaded
     utilization: tuple[float, ...] = ()
     utilization_before: float | None = None
     memory: tuple[int, ...] = ()  # torch's if `torch_on_gpu`, or else the whole card's
@@ -53,18 +54,26 @@ def verdict(evidence: Evidence) -> str | None:
 def not_used(e: Evidence) -> str | None:
     if e.hidden:
         return "The GPU was not used: CUDA_VISIBLE_DEVICES hides every card from this kernel."
+    if e.only_torch and e.model >= 0.5 and not e.torch_on_gpu and (e.mean or 0) > 8:
+        return (
+            f"The GPU was not used by torch, which holds nothing on it: its {e.mean:.0f}% come "
+            "from other work. " + _where_is_the_model(e)
+        )
     if e.mean is None or (e.torch_on_gpu and e.loader >= 0.5):
         return None
     # A desktop keeps its card a few percent busy, so a model that runs elsewhere needs more slack.
     elsewhere = e.model >= 0.5 and not e.torch_on_gpu and e.mean <= 8
     if max(e.utilization) > 1 and not elsewhere:
         return None
-    hint = 'Is the model on the CPU? Move it and each batch with .to("cuda").'
+    return f"The GPU was not used: its utilization averaged {e.mean:.0f}%. {_where_is_the_model(e)}"
+
+
+def _where_is_the_model(e: Evidence) -> str:
     if e.torch_on_gpu:
-        hint = "Is the model on the CPU? `%gpu vars` shows where each variable is."
-    elif e.torch_cpu_only:
-        hint = "Is the model on the CPU? This torch is a CPU-only build: install one with CUDA."
-    return f"The GPU was not used: its utilization averaged {e.mean:.0f}%. {hint}"
+        return "Is the model on the CPU? `%gpu vars` shows where each variable is."
+    if e.torch_cpu_only:
+        return "Is the model on the CPU? This torch is a CPU-only build: install one with CUDA."
+    return 'Is the model on the CPU? Move it and each batch with .to("cuda").'
 
 
 def waited_for_data(e: Evidence) -> str | None:
@@ -82,6 +91,11 @@ def small_steps(e: Evidence) -> str | None:
     # The median, so that a slow start before a busy loop does not count.
     if e.mean is None or statistics.median(e.utilization) >= 60 or e.mean >= 60 or e.model < 0.5:
         return None
+    if _others(e) and e.utilization_before and e.mean <= e.utilization_before + 5:
+        return (
+            f"The GPU, at {e.mean:.0f}%, was no busier than before the cell, and another process "
+            f"is on it. {_where_is_the_model(e)}"
+        )
     return (
         f"The steps are too small to fill the GPU: it averaged {e.mean:.0f}% while {e.model:.0%} "
         "of the time was spent in the model. Try a larger batch (see `%gpu scale`) or "

@@ -6,7 +6,8 @@ operators, capture, utils.
 """
 
 from jupyter_gpu.fitting.engine import Engine, Options
+from jupyter_gpu.fitting.intercept import is_running
 from jupyter_gpu.fitting.planning import Remembered, note_failure
-from jupyter_gpu.fitting.utils.journal import Report
+from jupyter_gpu.fitting.utils.report import Report
 
-__all__ = ["Engine", "Options", "Remembered", "Report", "note_failure"]
+__all__ = ["Engine", "Options", "Remembered", "Report", "is_running", "note_failure"]

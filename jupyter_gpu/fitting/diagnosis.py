@@ -22,8 +22,8 @@ from jupyter_gpu.fitting.recording import ModelCall
 from jupyter_gpu.fitting.session import Session
 from jupyter_gpu.fitting.utils import host, pytree
 from jupyter_gpu.fitting.utils.errors import Figures, has_tag, operator_in, reason_of
-from jupyter_gpu.fitting.utils.journal import Where
 from jupyter_gpu.fitting.utils.logs import log_fault
+from jupyter_gpu.fitting.utils.report import Where
 from jupyter_gpu.oom import classify
 from jupyter_gpu.units import format_bytes
 

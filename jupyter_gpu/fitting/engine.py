@@ -18,7 +18,8 @@ from jupyter_gpu.fitting.paging import Pager
 from jupyter_gpu.fitting.planning import Budget, Planner, Remembered, SpillGuard, note_failure
 from jupyter_gpu.fitting.session import Session
 from jupyter_gpu.fitting.utils import errors, self_test
-from jupyter_gpu.fitting.utils.journal import Journal, Report, say
+from jupyter_gpu.fitting.utils.journal import Journal, Say, to_stderr
+from jupyter_gpu.fitting.utils.report import Report
 from jupyter_gpu.oom import classify, clear_frames
 from jupyter_gpu.units import Amount
 
@@ -43,12 +44,13 @@ class Engine:
         on_oom: Callable[[], object] | None = None,
         spill_guard: SpillGuard | None = None,
         variables: diagnosis.Variables | None = None,
+        say: Say = to_stderr,
     ) -> None:
         """With `remembered`, a later run of the same cell starts from what this one learns."""
         self._options, self._guard = options, spill_guard
         self._remembered = remembered or Remembered({}, None)
         self._on_oom, self._variables = on_oom, variables
-        self._journal = Journal(on_oom)
+        self._journal = Journal(on_oom, say)
         self._session: Session | None = None
         self._saved: whole_cell.SavedState | None = None
         self._sizes = self._all_sizes()
@@ -82,7 +84,7 @@ class Engine:
         if self._session:
             raise RuntimeError("this fitbatch() is already running")
         if not self.again:
-            self._journal, self._sizes = Journal(self._on_oom), self._all_sizes()
+            self._journal, self._sizes = Journal(self._on_oom, self._journal.say), self._all_sizes()
         self._prepare_retry()
         self.again = False
         if fault := self_test.of_forward():
@@ -94,7 +96,7 @@ class Engine:
             )
             return
         options = self._options
-        self._budget = Budget(options.max_memory, self._guard, say)
+        self._budget = Budget(options.max_memory, self._guard, self._journal.say)
         pager, journal = Pager(), self._journal
         planner = Planner(
             options.micro_batch, options.exact, self._budget, self._remembered, pager, journal
@@ -127,6 +129,7 @@ class Engine:
     def _stop(self, session: Session) -> None:
         patching.settle(self._depth)
         session.close(finished=False)
+        session.footprint.weigh()
         try:
             session.guard.close()
         finally:
@@ -178,7 +181,10 @@ class Engine:
             if self._saved and len(self._sizes) > 1:
                 failed, self.again = self._sizes.pop(0), True
                 size, steps = self.sizes
-                say(f"micro_batch_size {failed} does not fit: starting over with {steps} × {size}")
+                self._journal.say(
+                    f"A micro_batch_size of {failed} does not fit in memory, so the cell starts "
+                    f"over with {size}, and {steps} accumulation steps."
+                )
             elif len(self._sizes) > 1:
                 text = (
                     "a `with` block cannot run itself again. Write "

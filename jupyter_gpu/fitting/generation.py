@@ -24,8 +24,8 @@ from jupyter_gpu.fitting import planning
 from jupyter_gpu.fitting.batching import even_chunks
 from jupyter_gpu.fitting.capture import anatomy_of
 from jupyter_gpu.fitting.microbatch import Context
-from jupyter_gpu.fitting.utils import errors, graph, rng
-from jupyter_gpu.fitting.utils.journal import product
+from jupyter_gpu.fitting.planning import memory_of, micro_batches
+from jupyter_gpu.fitting.utils import cards, errors, graph, rng
 from jupyter_gpu.fitting.utils.rng import RngState
 
 _FIRST_LOOK = 8  # calls until a larger size is tried again, and then twice as many each time
@@ -103,13 +103,12 @@ class Generation:
     def _tell(self, name: str, count: int, chunks: int, size: int, draws: bool) -> None:
         journal = self._journal
         journal.ran(name, False, "split", count, chunks, size)
-        head = ", as asked" if size == self._planner.micro_batch else " do not fit"
-        same = "" if draws else ", same tokens"
-        journal.tell(
-            (name, "generate"),
-            f"{count} prompts{head}: {product(count, chunks, size)}{same}",
-            chunks,
-        )
+        how = f"run as {micro_batches(count, chunks, size)}"
+        if size == self._planner.micro_batch:
+            text = f"{count} prompts {how}, as asked."
+        else:
+            text = f"{count} prompts do not fit in {memory_of([cards.current()])}, so they {how}."
+        journal.tell((name, "generate"), text + " You get the same tokens." * (not draws), chunks)
         if draws:
             journal.differs("random draws")
         journal.flush()

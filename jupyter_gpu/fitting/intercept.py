@@ -57,6 +57,10 @@ def stop(session: Session) -> None:
         _patches.pop()
 
 
+def is_running() -> bool:
+    return bool(_sessions)
+
+
 def _disarm() -> None:
     """A forked DataLoader worker inherits the patches, and must only load data."""
     for session in list(_sessions):

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from jupyter_gpu.fitting import batching, capture, checkpointing, recording
 from jupyter_gpu.fitting.capture import Anatomy, Call, anatomy_of
+from jupyter_gpu.fitting.footprint import Footprint
 from jupyter_gpu.fitting.generation import Generation
 from jupyter_gpu.fitting.guard import Guard
 from jupyter_gpu.fitting.microbatch import Context
@@ -24,7 +25,7 @@ from jupyter_gpu.fitting.recovery import Backward, Recovery
 from jupyter_gpu.fitting.runner import Runner
 from jupyter_gpu.fitting.utils import cards, graph, interception, internals, placeholder, pytree
 from jupyter_gpu.fitting.utils.errors import RunsBackward, forget, is_oom, mark_unrecoverable
-from jupyter_gpu.fitting.utils.journal import Where
+from jupyter_gpu.fitting.utils.report import Where
 from jupyter_gpu.oom import clear_frames
 
 _GRAD: Any = Tensor.grad
@@ -79,6 +80,7 @@ class Session:
         self._backward = Backward(self.tape, self.recovery, self.runner)
         self._generation = Generation(context, self._unwatched)
         self.models: dict[int, Any] = {}  # weak references, for a diagnosis
+        self.footprint = Footprint(context, self.tape, self.models)
         self.sharded: str | None = None
         self.running: Call | None = None
         self._watcher = _Watcher(self)
@@ -121,6 +123,8 @@ class Session:
             (self.guard.before_optimizer if begins else self.guard.after_optimizer)(optimizer)
             if begins and not (self._pager.is_on or self._is_negligible):
                 watches = self.guard.may_run_out(optimizer)
+            elif not begins:
+                self.footprint.after_optimizer(optimizer)
         finally:
             self._resume(watches or self._awaits_a_backward())
 
@@ -419,6 +423,7 @@ class Session:
             self._last_chunk.reach_backward()
             calls = self.tape.waiting() if self.tape.calls else []
             self.place = "backward", calls[-1].name if calls else None
+            self.footprint.before_backward(calls)
             result = run(self._backward)
             self.guard.review(calls)
             self.guard.step_ended(training=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +18,10 @@ _MOST_ITEMS = 200
 
 
 def divisors(batch: int, largest: int | None) -> list[int]:
-    return [size for size in range(min(batch, largest or batch), 0, -1) if batch % size == 0]
+    """Largest first."""
+    small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
+    sizes = {*small, *(batch // size for size in small)}
+    return sorted((size for size in sizes if size <= (largest or batch)), reverse=True)
 
 
 def _is_scheduler(value: object) -> bool:

@@ -50,6 +50,7 @@ class Monitored:
         shared: dict[str, Any],
         *,
         even_without_gpu: bool = False,
+        with_view: bool = True,
     ) -> None:
         self._extension = extension
         self._shared = shared
@@ -58,6 +59,7 @@ class Monitored:
             if shared.get(name) is None:
                 shared[name] = value
         shared["even_without_gpu"] = even_without_gpu or shared.get("even_without_gpu", False)
+        shared["with_view"] = with_view or shared.get("with_view", False)
 
     def __enter__(self) -> None:
         if self._extension.running is None:
@@ -85,7 +87,8 @@ class Monitored:
         first = extension.sampler.sample()
         uuids = tuple(gpu.uuid for gpu in first.shown if gpu.uuid) if first else ()
         view = None
-        if first and (options.even_without_gpu or any(g.visible is not False for g in first.gpus)):
+        has_gpu = first is not None and any(gpu.visible is not False for gpu in first.gpus)
+        if first and options.with_view and (options.even_without_gpu or has_gpu):
             view = extension.views.open(first, options)
         elif options.even_without_gpu:
             print("%%gpu: no view, since the NVIDIA driver is not answering.", file=sys.stderr)

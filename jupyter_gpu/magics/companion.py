@@ -41,13 +41,18 @@ def _run(extension: Extension, run: CellRun) -> Iterator[None]:
     from jupyter_gpu.advice.verdicts import verdict
 
     cooling = None
-    if run.options.max_temp is not None:  # the view shows its pauses, so it need not print them
-        cooling = Cooling(run.options.max_temp, extension.sampler, say=lambda line: None)
+    if run.options.max_temp is not None:  # a view shows its pauses, so it need not print them
+        say = (lambda line: None) if run.options.with_view else print
+        cooling = Cooling(run.options.max_temp, extension.sampler, say=say)
     witness = Witness(extension.sampler, lambda: cooling is not None and cooling.paused)
 
     def conclude() -> None:
         try:
-            lines = [cooling.summary() if cooling else None, verdict(witness.finish())]
+            evidence = witness.finish()
+            lines = [
+                cooling.summary() if cooling else None,
+                verdict(evidence) if run.options.with_view else None,
+            ]
             run.closing_lines.extend(filter(None, lines))
         except Exception:
             _log.debug("The verdict failed", exc_info=True)

@@ -14,9 +14,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.magics.settings import JupyterGPU
 from jupyter_gpu.magics.viewing import Views
-from jupyter_gpu.magics.wrapping import CellMagics
+from jupyter_gpu.magics.wrapping import CellMagics, inside_a_cell
 from jupyter_gpu.monitor.readings import Sample
 from jupyter_gpu.monitor.sampler import Sampler
+from jupyter_gpu.views.keeping import Keeper
+from jupyter_gpu.views.notes import Notes
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Command:
     help: str
     completions: Sequence[str] = ()
     takes_variables: bool = False  # Tab then offers the user's too
-    expand: bool = True  # False where the line is Python, whose braces are its own
+    expand: bool = True  # False where the braces are Python's, or are filled in later
 
 
 @dataclass
@@ -69,8 +71,21 @@ class Extension:
         self.commands: dict[str, Command] = {}
         self.companions: list[Companion] = []
         self.running: CellRun | None = None
-        self.views = Views(shell, self.sampler, self.settings)
+        self.keeper = Keeper(shell)
+        self.cleanup.callback(self.keeper.release)
+        self.notes = Notes(shell, self.keeper)
+        self.views = Views(shell, self.sampler, self.settings, self.keeper)
         self.cleanup.callback(self.views.close_finished)
+        self.on("pre_run_cell", self._before_cell)
+        self.on("post_run_cell", self._after_cell)
+
+    def _before_cell(self, info: Any) -> None:
+        if info.store_history and not inside_a_cell():
+            self.views.show_what_a_reload_lost()
+
+    def _after_cell(self, result: Any) -> None:
+        if not inside_a_cell():
+            self.keeper.cell_ended()
 
     def require_sample(self, magic: str) -> Sample:
         sample = self.sampler.sample()

@@ -1,20 +1,28 @@
-"""`%%fitbatch` and `%fitbatch`."""
+"""`%%fitbatch`, and `%fitbatch` with its `on` and `off`."""
 
 from __future__ import annotations
 
+import re
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.error import UsageError
+from IPython.display import display
+
 from jupyter_gpu.advice import freeing
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
-from jupyter_gpu.magics.options import Parser, checked, count
+from jupyter_gpu.magics.options import HELP, Parser, checked, count
+from jupyter_gpu.magics.standby import Standby
+from jupyter_gpu.magics.wrapping import Cell, Manager
 from jupyter_gpu.monitor.snapshot import free_before_spilling
 from jupyter_gpu.oom import is_out_of_memory
 from jupyter_gpu.units import parse_amount
+from jupyter_gpu.views.answer import Answer
 
 if TYPE_CHECKING:
     from jupyter_gpu.fitting import Engine
@@ -24,26 +32,41 @@ _MANUAL = """Trains through out-of-memory errors, in micro-batches with the whol
 The cell needs no changes. Afterwards, %fitbatch tells what was done.
 
 """
+_LINE_MANUAL = """Tells what the last %%fitbatch cell did, or protects all later cells.
+
+%fitbatch
+    The out-of-memory errors, what was done about them, and where the memory went.
+%fitbatch on [OPTIONS]
+    Every later cell is protected from its first model call. The options are those of %%fitbatch.
+%fitbatch off
+    Ends that.
+"""
+_USES_THE_SIZES = re.compile(r"\b(micro_batch_size|accumulation_steps)\b")
+_SHELL_LINE = re.compile(r"^\s*(?:[\w, ]+=\s*)?!(.*)", re.MULTILINE)
+_SHELL_CELL = re.compile(r"^%%(?:bash|sh|sx|system|script\s+(?:ba)?sh)\b", re.MULTILINE)
+_STARTS_PYTHON = re.compile(
+    r"(?:^|[\s/;&|{])(?:python[\d.]*|sys\.executable\}|torchrun|deepspeed|accelerate\s+launch)\s+"
+    r"(?!-m\s+(?:pip|venv|ipykernel)\b|-V|--version)\S"
+)
 
 
 def install(extension: Extension) -> None:
-    last: Engine | None = None
-    sites: dict[Any, Any] = {}  # what the cells have learnt, for when they are run again
+    magics = _Magics(extension)
+    extension.cell_magics.add("fitbatch", magics.cell, _MANUAL + _parser(extension).manual())
 
-    def make(line: str, shared: dict[str, Any]) -> _EngineInView:
-        nonlocal last
-        options = _parser(extension).parse(line)
-        last = _engine(extension, options, sites)
-        return _EngineInView(last, Monitored(extension, options, shared))
+    def line_magic(line: str) -> None:
+        magics.line(line)
 
-    def report(line: str) -> None:
-        """Tells what the last %%fitbatch cell did."""
-        Parser("%fitbatch").parse(line)
-        print(last.report if last else "No %%fitbatch cell has run yet.")
-
-    extension.cell_magics.add("fitbatch", make, _MANUAL + _parser(extension).manual())
-    extension.add_line_magic("fitbatch", report)
+    line_magic.__doc__ = _LINE_MANUAL
+    extension.add_line_magic("fitbatch", line_magic)
     extension.on("post_run_cell", _note_failure)
+    settings = extension.settings
+    settings.check_fitbatch = _parser(extension, "%fitbatch on").parse
+    settings.observe(lambda _: magics.follow_settings(), "fitbatch")
+    try:
+        magics.follow_settings()
+    except UsageError as error:
+        print(f"JupyterGPU.fitbatch is ignored. {error}", file=sys.stderr)
 
 
 def _note_failure(result: Any) -> None:
@@ -55,12 +78,12 @@ def _note_failure(result: Any) -> None:
         note_failure(error)
 
 
-def _parser(extension: Extension) -> Parser:
-    parser = cell_parser(extension, "%%fitbatch")
+def _parser(extension: Extension, prog: str = "%%fitbatch") -> Parser:
+    parser = cell_parser(extension, prog)
     add = parser.add_argument
     add("--micro-batch", type=count, metavar="N", help="start split, at this size")
     add("--max-memory", type=checked(parse_amount), metavar="AMOUNT", help="a budget: 6GB or 80%%")
-    add("--exact", action="store_true", help="keep BatchNorm on the whole batch")
+    add("--exact", action="store_true", help="keep BatchNorm and dropout on the whole batch")
     add(
         "--batch-size",
         type=count,
@@ -70,20 +93,125 @@ def _parser(extension: Extension) -> Parser:
     return parser
 
 
-def _engine(extension: Extension, options: Namespace, sites: dict[Any, Any]) -> Engine:
-    from jupyter_gpu.fitting import Engine, Options, Remembered  # imports torch
+class _Magics:
+    def __init__(self, extension: Extension) -> None:
+        self._extension = extension
+        self._last: Engine | None = None
+        self._sites: dict[Any, Any] = {}  # what the cells have learnt, for when they are run again
+        self._always = Namespace()  # the options of `on`
 
-    shell: Any = extension.shell
-    chosen = Options(options.micro_batch, options.max_memory, options.exact, options.batch_size)
-    engine = Engine(
-        chosen,
-        Remembered(sites, (extension.cell_magics.source, chosen)),
-        on_oom=lambda: extension.sampler.history.mark("oom"),
-        spill_guard=free_before_spilling,
-        variables=lambda in_use: freeing.holders(shell, in_use),
-    )
-    engine.retry_from(shell.user_ns, own_names=True)
-    return engine
+    def cell(self, line: str, shared: dict[str, Any]) -> Manager:
+        options, cell = _parser(self._extension).parse(line), self._extension.cell_magics.cell
+        self._tell_of_other_processes(cell)
+        return _EngineInView(
+            self._engine(cell, options), Monitored(self._extension, options, shared)
+        )
+
+    def line(self, line: str) -> None:
+        word, rest = [*line.split(maxsplit=1), "", ""][:2]
+        settings = self._extension.settings
+        if word.lower() == "on":
+            _parser(self._extension, "%fitbatch on").parse(rest)
+            settings.fitbatch = rest or True
+            display(Answer("From the next cell on, every cell runs as if under `%%fitbatch`."))
+        elif word.lower() == "off":
+            Parser("%fitbatch off").parse(rest)
+            settings.fitbatch = False
+            display(Answer("From the next cell on, only cells with `%%fitbatch` are protected."))
+        elif word.lower() in HELP:
+            print(f"{_LINE_MANUAL}\n{_parser(self._extension).manual()}")
+        elif word and not word.startswith("#"):
+            raise UsageError(
+                f"%fitbatch: {word!r} is not an option: use on or off. To protect one cell, "
+                "start it with %%fitbatch."
+            )
+        elif self._last:
+            from jupyter_gpu.views.report import answer
+
+            display(answer(self._last.report))
+        else:
+            display(Answer("No %%fitbatch cell has run yet."))
+
+    def follow_settings(self) -> None:
+        value = self._extension.settings.fitbatch
+        line = value if isinstance(value, str) else ""
+        self._always = _parser(self._extension, "%fitbatch on").parse(line)
+        self._extension.cell_magics.implicit = self._implicit if value else None
+
+    def _implicit(self, names: list[str], shared: dict[str, Any]) -> Manager | None:
+        if "fitbatch" in names:
+            return None
+        extension, options = self._extension, self._always
+        cell = extension.cell_magics.cell
+        self._tell_of_other_processes(cell)
+        wants_a_view = bool(options.view or options.interval)
+        monitored = Monitored(extension, options, shared, with_view=wants_a_view)
+        if options.batch_size and _USES_THE_SIZES.search(cell.text):
+            return _EngineInView(self._engine(cell, options), monitored)
+        splitting = Namespace(**vars(options) | {"batch_size": None})
+        is_monitored = wants_a_view or options.max_temp is not None
+        return _OnStandby(
+            lambda: (
+                _EngineInView(self._engine(cell, splitting), monitored)
+                if is_monitored
+                else self._engine(cell, splitting)
+            )
+        )
+
+    def _tell_of_other_processes(self, cell: Cell) -> None:
+        is_script = _SHELL_CELL.search(cell.text)
+        commands = cell.text.splitlines() if is_script else _SHELL_LINE.findall(cell.text)
+        if any(_STARTS_PYTHON.search(each) and " install " not in each for each in commands):
+            self._extension.notes.say(
+                "This cell starts another Python process, which the magic cannot reach. Start the "
+                "script with `%run` instead, or put `with jupyter_gpu.fitbatch():` around its loop."
+            )
+
+    def _engine(self, cell: Cell, options: Namespace) -> Engine:
+        from jupyter_gpu.fitting import Engine, Options, Remembered  # imports torch
+
+        extension = self._extension
+        shell: Any = extension.shell
+        chosen = Options(options.micro_batch, options.max_memory, options.exact, options.batch_size)
+        engine = self._last = Engine(
+            chosen,
+            Remembered(self._sites, (cell.fingerprint(), chosen)),
+            on_oom=lambda: extension.sampler.history.mark("oom"),
+            spill_guard=free_before_spilling,
+            variables=lambda in_use: freeing.holders(shell, in_use),
+            say=extension.notes.say,
+        )
+        engine.retry_from(shell.user_ns, own_names=True)
+        extension.notes.expect()
+        return engine
+
+
+class _OnStandby:
+    """A manager that is made and entered at the cell's first model call, if there is one."""
+
+    def __init__(self, make: Callable[[], Manager | Engine]) -> None:
+        self._make = make
+        self._standby = Standby(self._wake)
+        self._entered: Manager | Engine | None = None
+
+    def __enter__(self) -> None:
+        self._standby.start()
+
+    def _wake(self) -> None:
+        manager = self._make()
+        manager.__enter__()
+        self._entered = manager
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._standby.stop()
+        manager, self._entered = self._entered, None
+        if manager:
+            manager.__exit__(kind, error, traceback)
 
 
 class _EngineInView:

@@ -12,9 +12,10 @@ from IPython.core.error import TryNext, UsageError
 from IPython.core.magic import no_var_expand
 from IPython.display import display
 
+from jupyter_gpu import bulletin
 from jupyter_gpu.magics.cell import cell_parser
-from jupyter_gpu.magics.extension import Extension
-from jupyter_gpu.magics.options import Parser
+from jupyter_gpu.magics.extension import Command, Extension
+from jupyter_gpu.magics.options import HELP, Parser
 from jupyter_gpu.magics.wrapping import expand
 
 _MANUAL = """Shows what the GPUs are doing.
@@ -30,23 +31,32 @@ _MANUAL = """Shows what the GPUs are doing.
 def install(extension: Extension) -> None:
     def gpu(line: str) -> object:
         name, rest = [*line.split(maxsplit=1), "", ""][:2]
+        if name.lower() in HELP:
+            name, rest = (
+                (rest.strip(), "--help") if rest.strip() in extension.commands else ("help", "")
+            )
+        if name == "help":
+            print(gpu.__doc__)
+            return None
         if not name or name.startswith(("-", "#")):
             _show(extension, expand(extension.shell, line))
             return None
         command = extension.commands.get(name.lower())
         if command is None:
             known = ", ".join(sorted(extension.commands))
-            raise UsageError(f"%gpu: {name!r} is not a subcommand: use {known} or --json")
+            raise UsageError(f"%gpu: {name!r} is not a subcommand: use {known}, --json or help")
+        if rest.strip() in HELP[1:]:
+            print(_entry(command))
+            return None
         return command.run(expand(extension.shell, rest) if command.expand else rest)
 
-    gpu.__doc__ = _MANUAL.format(
-        commands="\n".join(
-            f"%gpu {command.usage}\n{textwrap.indent(textwrap.fill(command.help, 92), '    ')}"
-            for command in extension.commands.values()
-        )
-    )
+    gpu.__doc__ = _MANUAL.format(commands="\n".join(map(_entry, extension.commands.values())))
     extension.add_line_magic("gpu", no_var_expand(gpu))
     _install_completion(extension)
+
+
+def _entry(command: Command) -> str:
+    return f"%gpu {command.usage}\n{textwrap.indent(textwrap.fill(command.help, 92), '    ')}"
 
 
 def _show(extension: Extension, line: str) -> None:
@@ -72,7 +82,7 @@ def _show(extension: Extension, line: str) -> None:
         notes.append("This torch is a CPU-only build, so it cannot use a GPU: see pytorch.org.")
     if sample.gpus and all(gpu.visible is False and not gpu.error for gpu in sample.gpus):
         notes.append("CUDA_VISIBLE_DEVICES hides every GPU from this kernel.")
-    display(status.bundle(sample, notes), raw=True)
+    display(status.bundle(sample, notes, bulletin.page()), raw=True)
 
 
 def _install_completion(extension: Extension) -> None:

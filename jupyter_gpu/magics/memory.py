@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from IPython.core.error import UsageError
 from IPython.display import display
 
+from jupyter_gpu import bulletin
 from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.monitor import torch_counters
@@ -21,7 +22,6 @@ from jupyter_gpu.views.words import UNKNOWN, size
 if TYPE_CHECKING:
     from jupyter_gpu.advice.processes import Tenant
     from jupyter_gpu.advice.variables import Holder
-    from jupyter_gpu.monitor.readings import Gpu
 
 _WORTH_NAMING = 2**20
 
@@ -48,7 +48,7 @@ def install(extension: Extension) -> None:
 
 
 def _ps(extension: Extension, line: str) -> None:
-    from jupyter_gpu.advice.processes import tenants
+    from jupyter_gpu.advice.processes import NAMELESS, card_notes, tenants
     from jupyter_gpu.monitor.snapshot import why_no_gpu
 
     Parser("%gpu ps").parse(line)
@@ -56,13 +56,14 @@ def _ps(extension: Extension, line: str) -> None:
     if not gpus:
         display(Answer(why_no_gpu()))
         return
-    listed = tenants()
+    news = bulletin.read()
+    listed = tenants({int(pid): path for pid, path in news.notebooks.items()} if news else None)
     everyone = [tenant for card in listed.values() for tenant in card or ()]
     columns = ["GPU", "PID", "Memory", "Process", "User", "Notebook"]
     table = Table(columns, list(map(_process_row, everyone)), words=(3, 4, 5))
-    notes = [note for gpu in gpus for note in _card_notes(gpu, listed.get(gpu.index))]
+    notes = [note for gpu in gpus for note in card_notes(gpu, listed.get(gpu.index))]
     if any(tenant.name is None for tenant in everyone):
-        notes.append("A process without a name is outside this container, or hidden from you.")
+        notes.append(NAMELESS)
     display(Answer(table if everyone else None, *notes))
 
 
@@ -75,27 +76,11 @@ def _process_row(tenant: Tenant) -> list[str]:
     return [str(tenant.gpu), str(tenant.pid), memory, process, tenant.user or "", notebook.strip()]
 
 
-def _card_notes(gpu: Gpu, listed: list[Tenant] | None) -> Iterator[str]:
-    from jupyter_gpu.advice.cards import reserved
-
-    used = "" if gpu.memory_used is None else f" {format_bytes(gpu.memory_used)} is in use."
-    if gpu.error:
-        yield f"GPU {gpu.index} does not answer: {gpu.error}."
-    elif listed is None:
-        yield f"GPU {gpu.index}: the driver does not list its processes.{used}"
-    elif not listed:
-        yield f"GPU {gpu.index}: the driver lists no process.{used}"
-    elif all(tenant.memory is None for tenant in listed):
-        yield f"GPU {gpu.index}: the driver does not tell memory by process.{used}"
-    if reserved(gpu) and not any(t.pid == os.getpid() and t.memory for t in listed or ()):
-        yield f"GPU {gpu.index}: this kernel's torch holds {format_bytes(reserved(gpu))}."
-
-
 def _vars(extension: Extension, line: str) -> None:
     from jupyter_gpu.advice.freeing import holders
 
     Parser("%gpu vars").parse(line)
-    found = holders(extension.shell)
+    found = holders(extension.shell, complete=True)
     if not found:
         display(Answer("No variable holds a torch tensor.", *_unaccounted(found)))
         return
@@ -118,7 +103,7 @@ def _free(extension: Extension, line: str) -> None:
         lines.append(f"Freed {format_bytes(back)} on {device}; {left} is still held.")
     if not freed.before - freed.after:
         lines.append("Nothing came back.")
-    found = holders(extension.shell)
+    found = holders(extension.shell, complete=True)
     # With a GPU in use, the host's tensors are beside the point.
     shown = [holder for holder in found if holder.device != "cpu"] or found
     hint = "These still hold memory. `%gpu free NAME` deletes one:" if shown else None
@@ -148,10 +133,11 @@ def _unaccounted(holders: list[Holder]) -> Iterator[str]:
     totals = _totals(holders)
     for index, counters in torch_counters.read_all().items():
         device = f"cuda:{index}"
-        if (elsewhere := counters.tensors - totals[device]) >= _WORTH_NAMING:
-            yield (
-                f"{device}: {format_bytes(elsewhere)} more is in tensors that no variable reaches, "
-                "such as a library's workspaces."
-            )
+        if counters.tensors:
+            rest = counters.tensors - totals[device]
+            yield f"{device}: torch counts {format_bytes(counters.tensors)} of tensors." + (
+                f" {format_bytes(rest)} of that is outside Python, in the workspaces of cuBLAS and "
+                "other libraries and in the allocator's rounding."
+            ) * (rest > 0)
         if counters.cache >= _WORTH_NAMING:
             yield f"{device}: torch's cache holds {format_bytes(counters.cache)}."

@@ -10,7 +10,11 @@ from typing import Any, NoReturn, TypeVar
 
 from IPython.core.error import UsageError
 
+from jupyter_gpu.units import LARGEST_COUNT
+
 T = TypeVar("T")
+
+HELP = "help", "--help", "-h"
 
 _QUOTED_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")
 _UNIT = re.compile(r"[kmgt](i?b)?|b|%|°?c|s", re.IGNORECASE)
@@ -84,4 +88,6 @@ def checked(convert: Callable[[str], T]) -> Callable[[str], T]:
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"{text!r} is not a count: use a whole number from 1 up")
+    if int(text) > LARGEST_COUNT:
+        raise ValueError(f"{text!r} is too large: use a whole number up to {LARGEST_COUNT:,}")
     return int(text)

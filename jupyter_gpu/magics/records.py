@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from IPython.display import display
 from jupyter_gpu.advice.records import CellRecord, OpenCell, Recorder
 from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.magics.options import Parser
-from jupyter_gpu.magics.wrapping import inside_a_cell
+from jupyter_gpu.magics.wrapping import expand, inside_a_cell
 from jupyter_gpu.units import format_bytes
 from jupyter_gpu.views import words
 from jupyter_gpu.views.answer import Answer, Table
@@ -22,6 +23,7 @@ from jupyter_gpu.views.words import UNKNOWN
 if TYPE_CHECKING:
     import pandas
 
+_FIELD = re.compile(r"\{[^{}]*\}")
 _loaded: list[tuple[Extension, Recorder]] = []
 
 
@@ -44,6 +46,7 @@ def install(extension: Extension) -> None:
         "export FILE",
         "Writes the samples to a .csv or .json file. jupyter_gpu.history() gives them as a "
         "DataFrame.",
+        expand=False,
     )
 
 
@@ -97,7 +100,10 @@ def _export(extension: Extension, recorder: Recorder, line: str) -> None:
 
     parser = Parser("%gpu export")
     parser.add_argument("FILE", nargs="?")
-    name = parser.parse(line).FILE
+    # Braces are filled in after the line is split, so that a path may hold any character.
+    fields = _FIELD.findall(line)
+    name = parser.parse(_FIELD.sub("\0", line)).FILE or ""
+    name = expand(extension.shell, re.sub("\0", lambda _: fields.pop(0), name))
     if not name:
         parser.error("no file is named: use a name ending in .csv or .json")
     rows = _rows(extension, recorder)

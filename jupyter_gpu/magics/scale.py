@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from IPython.core.error import UsageError
 from IPython.display import display
 
+from jupyter_gpu.magics import standby
 from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.units import format_bytes
 from jupyter_gpu.views.answer import Answer, Table
@@ -54,7 +55,8 @@ def _scale(extension: Extension, line: str) -> None:
         output.update(Answer(f"Measuring {stage}…"))
 
     try:
-        scaling = measure(expression, extension.shell.user_ns, not flags, progress)
+        with standby.held():
+            scaling = measure(expression, extension.shell.user_ns, not flags, progress)
     except BaseException as error:
         if hasattr(extension.shell, "kernel"):  # a terminal cannot take a line back
             output.update(Answer())
@@ -80,6 +82,7 @@ def _answer(scaling: Scaling, fits: list[Fit]) -> Answer:
     ]
     bends = {*peaks, *range(1, max(peaks), max(peaks) // 32)}
     return Answer(
+        scaling.batch_note,
         *_memory_lines(scaling),
         *_fit_lines(fits),
         _speed_line(scaling),

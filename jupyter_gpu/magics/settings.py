@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from traitlets import Bool, CaselessStrEnum, Float, TraitError, validate
+from IPython.core.error import UsageError
+from traitlets import Bool, CaselessStrEnum, Float, TraitError, Unicode, Union, validate
 from traitlets.config import Configurable
 
 from jupyter_gpu.magics.options import Parser, checked
@@ -15,7 +17,9 @@ SHORTEST_INTERVAL = 0.1
 
 
 class JupyterGPU(Configurable):
-    """Defaults for the live view, and the hint after an out-of-memory error."""
+    """Defaults for the live view and for %fitbatch, and the hint after an out-of-memory error."""
+
+    check_fitbatch: Callable[[str], object] | None = None  # raises UsageError for bad options
 
     view = CaselessStrEnum(
         VIEWS, default_value="auto", help="How to draw the live view: auto, chart, picture or text."
@@ -23,11 +27,28 @@ class JupyterGPU(Configurable):
     interval = Float(
         None,
         allow_none=True,
-        help="Seconds between updates of the live view. None starts at 1 s and slows down.",
+        help="Seconds between updates of the live view. None is 1 s while someone watches.",
     ).tag(config=True)
     oom_hint = Bool(
         True, help="Whether a cell that runs out of GPU memory gets a line on what to do next."
     ).tag(config=True)
+    fitbatch = Union(
+        [Bool(), Unicode()],
+        default_value=False,
+        help="True protects every cell, as `%fitbatch on` does. So does a string of its options.",
+    ).tag(config=True)
+
+    @validate("fitbatch")
+    def _check_fitbatch(self, proposal: Any) -> Any:
+        value = proposal["value"]
+        if isinstance(value, str):
+            value = {"on": True, "off": False}.get(value.strip().lower(), value)
+        if isinstance(value, str) and self.check_fitbatch:
+            try:
+                self.check_fitbatch(value)
+            except UsageError as error:
+                raise TraitError(str(error)) from None
+        return value
 
     @validate("interval")
     def _check_interval(self, proposal: Any) -> float | None:
@@ -45,7 +66,7 @@ def add_view_options(parser: Parser) -> None:
         "--interval",
         type=checked(_seconds),
         metavar="SECONDS",
-        help="time between updates; without it they start at 1 s and slow down",
+        help="time between updates; without it, 1 s while someone watches",
     )
 
 

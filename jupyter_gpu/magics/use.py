@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from jupyter_gpu.magics.extension import Command, Extension
-from jupyter_gpu.magics.options import Parser, checked, count
+from jupyter_gpu.magics.options import Parser, count
 from jupyter_gpu.units import format_bytes
 from jupyter_gpu.views.answer import Answer
 
@@ -30,7 +30,7 @@ def _cards(text: str) -> tuple[int, ...]:
     """Empty for auto."""
     if text.lower() == "auto":
         return ()
-    if not re.fullmatch(r"[0-9]+(\s*,\s*[0-9]+)*,?", text):
+    if not re.fullmatch(r"[0-9]+([\s,]+[0-9]+)*,?", text):
         raise ValueError(f"{text!r} is not a choice of GPUs: {_FORMS}")
     indices = tuple(map(int, re.findall(r"[0-9]+", text)))
     if len(set(indices)) < len(indices):
@@ -43,11 +43,15 @@ def _use(extension: Extension, line: str) -> None:
     from jupyter_gpu.monitor.snapshot import why_no_gpu
 
     parser = Parser("%gpu use")
-    parser.add_argument("GPUS", type=checked(_cards), nargs="?")
+    parser.add_argument("GPUS", nargs="*")
     parser.add_argument("-n", type=count, metavar="COUNT")
     options = parser.parse(line)
-    if options.GPUS is None:
+    if not options.GPUS:
         parser.error(f"no GPU is named: {_FORMS}")
+    try:
+        options.GPUS = _cards(" ".join(options.GPUS))
+    except ValueError as error:
+        parser.error(str(error))
     if options.GPUS and options.n:
         parser.error(f"'-n {options.n}' goes only with auto: {_FORMS}")
 

@@ -11,13 +11,17 @@ from IPython.core.interactiveshell import InteractiveShell
 from jupyter_gpu.magics.settings import JupyterGPU
 from jupyter_gpu.monitor.readings import Sample
 from jupyter_gpu.monitor.sampler import Sampler
+from jupyter_gpu.views.keeping import Keeper
 
 if TYPE_CHECKING:
     from jupyter_gpu.views.live import LiveView
 
 
 class Views:
-    def __init__(self, shell: InteractiveShell, sampler: Sampler, settings: JupyterGPU) -> None:
+    def __init__(
+        self, shell: InteractiveShell, sampler: Sampler, settings: JupyterGPU, keeper: Keeper
+    ) -> None:
+        self._keeper = keeper
         self._shell = shell
         self._sampler = sampler
         self._settings = settings
@@ -28,7 +32,7 @@ class Views:
 
         self.close_finished()
         kind = options.view or self._settings.view or "auto"
-        screen = screens.choose(self._shell, kind, follows_cells=follows_cells)
+        screen = screens.choose(self._shell, kind, follows_cells=follows_cells, keeper=self._keeper)
         interval = options.interval or self._settings.interval
         view = live.LiveView(self._sampler, first, screen, interval)
         try:
@@ -39,9 +43,13 @@ class Views:
         return view
 
     def finish(self, view: LiveView, closing_lines: Sequence[str] = ()) -> None:
-        """Its widgets stay until the next view opens: a reloaded page is still showing them."""
+        """Its widgets stay until the next view opens: the page may still be drawing them."""
         self._finished.append(view)
         view.rest(closing_lines)
+
+    def show_what_a_reload_lost(self) -> None:
+        for view in self._finished:
+            view.show_again_if_lost()
 
     def close_finished(self) -> None:
         while self._finished:

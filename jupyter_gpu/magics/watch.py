@@ -15,7 +15,10 @@ from jupyter_gpu.magics.wrapping import inside_a_cell
 if TYPE_CHECKING:
     from jupyter_gpu.views.live import LiveView
 
-_HELP = "One live view that follows all later cells and marks where each began. --stop ends it."
+_HELP = (
+    "One live view that follows all later cells and marks where each began. --stop ends it, and "
+    "shows its last picture."
+)
 
 
 def install(extension: Extension) -> None:
@@ -46,7 +49,10 @@ class _Watch:
             raise UsageError("%gpu watch: --stop takes no other option")
         if options.stop and self._view is None:
             print("Nothing is being watched.")
+        view = self._view
         self.stop()
+        if options.stop and view:
+            view.show_here()
         if not options.stop:
             first = self._extension.require_sample("%gpu watch")
             self._thread = threading.current_thread()
@@ -62,6 +68,8 @@ class _Watch:
             # IPython 9 has counted this cell by now, and older ones have not.
             shell = self._extension.shell
             number = len(shell.user_ns.get("_ih", ())) if info.store_history else ""
+            if info.store_history:
+                self._view.follow_the_user()
             self._view.resume(str(number))
 
     def after_cell(self, result: Any) -> None:

@@ -21,6 +21,7 @@ from typing import Any
 from IPython.core import inputtransformer2, magic
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
+from jupyter_gpu.magics import tracebacks
 from jupyter_gpu.patching import Patch
 
 Manager = AbstractContextManager[Any, Any]
@@ -32,6 +33,16 @@ CellMagic = Callable[[str, dict[str, Any]], Manager]
 
 _MAGIC_LINE = re.compile(r"%%(\w+)(?:\s+(.*))?")
 _NO_FRAME = 1 << 30  # a stack depth at which `var_expand` sees only the user's namespace
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str  # as it was typed
+    code: Sequence[ast.stmt]  # without its magics
+
+    def fingerprint(self) -> str:
+        """The same after a change to a comment or to a magic's options."""
+        return "\n".join(map(ast.dump, self.code))
 
 
 @dataclass
@@ -52,13 +63,17 @@ class CellMagics:
         self._shell = shell
         self._cleanup = cleanup
         self._magics: dict[str, CellMagic] = {}
-        self.source = ""  # the code of the cell whose magics are being made
+        self.cell = Cell("", ())  # the one whose magics are being made
+        # Given the names of a cell's own magics, gives one more manager to put inside theirs.
+        self.implicit: Callable[[list[str], dict[str, Any]], Manager | None] | None = None
         self._run_nodes: Callable[..., Awaitable[Any]] = shell.run_ast_nodes
         self._show_traceback: Callable[..., None] = shell.showtraceback
+        self._send_traceback: Callable[..., None] = shell._showtraceback
         # Where someone has wrapped ours in turn, it stays, and passes everything through.
         for name, new in (
             ("run_ast_nodes", self._run_ast_nodes),
             ("showtraceback", self._showtraceback),
+            ("_showtraceback", self._send_as_typed),
         ):
             patch = Patch(shell, name, new)
             cleanup.callback(patch.take_back)
@@ -86,7 +101,7 @@ class CellMagics:
             match = _MAGIC_LINE.fullmatch(line.rstrip())
             if match and match[1] in self._magics:
                 calls.append((match[1], match[2] or ""))
-                head.append(f"{('%%' + match[1], match[2] or '')!r}\n")
+                head.append(tracebacks.marker(*calls[-1]) + "\n")
             elif line.strip():
                 break
             else:
@@ -112,13 +127,17 @@ class CellMagics:
                 case _:
                     return
 
-    def _make(self, calls: list[tuple[str, str]]) -> list[Manager]:
+    def _make(self, cell: Cell, calls: list[tuple[str, str]]) -> list[Manager]:
+        self.cell = cell
         shared: dict[str, Any] = {}
-        return [self._magics[name](expand(self._shell, line), shared) for name, line in calls]
+        managers = [self._magics[name](expand(self._shell, line), shared) for name, line in calls]
+        if self.implicit and not inside_a_cell():
+            managers += filter(None, [self.implicit([name for name, _ in calls], shared)])
+        return managers
 
     def _run_ast_nodes(self, nodes: list[ast.stmt], *args: Any, **kwargs: Any) -> Awaitable[Any]:
         calls = list(self._marked(nodes))
-        if not calls:
+        if not calls and not self.implicit:
             return self._run_nodes(nodes, *args, **kwargs)
         return self._run_marked(calls, nodes[len(calls) :], *args, **kwargs)
 
@@ -142,37 +161,50 @@ class CellMagics:
 
         try:
             try:
-                self.source = "\n".join(map(ast.dump, nodes))
-                managers = self._make(calls)
+                managers = self._make(Cell(getattr(result.info, "raw_cell", ""), nodes), calls)
             except Exception as bad_option:
                 result.error_in_exec = bad_option
-                self._show_traceback()
+                self._show(bad_option)
                 return True
             error = result.error_in_exec = await _run_under(managers, run_code)
             if error is not None and attempt.held_traceback is not None:
-                self._show_traceback(_exc_info(error), **attempt.held_traceback)
+                self._show(error, **attempt.held_traceback)
             elif error is not None and not _was_handled(error):
-                self._show_traceback(_exc_info(error))
+                self._show(error)
             return not result.success
         finally:
             error = None
+
+    def _show(self, error: BaseException, **options: Any) -> None:
+        """From an `except` block, since IPython prints some errors from `sys.exc_info()`."""
+        tracebacks.hide_our_frames(error)
+        info = _exc_info(error)
+        try:
+            raise error
+        except BaseException:
+            error.__traceback__ = info[2]
+            self._show_traceback(**{"exc_tuple": info, **options})
 
     def _showtraceback(self, *args: Any, **kwargs: Any) -> None:
         attempt, error = _attempt.get(), sys.exc_info()[1]
         if attempt and error is not None and error is attempt.result.error_in_exec and not args:
             attempt.held_traceback = kwargs
-        else:
-            self._show_traceback(*args, **kwargs)
+            return
+        if error is not None:
+            tracebacks.hide_our_frames(error)
+        self._show_traceback(*args, **kwargs)
+
+    def _send_as_typed(self, kind: Any, error: Any, parts: Any) -> None:
+        self._send_traceback(kind, error, parts and list(map(tracebacks.as_typed, parts)))
 
     def _run_nested(self, name: str, line: str, cell: str) -> object:
         """The magic below another one, or called through `run_cell_magic`."""
         shell: Any = self._shell
         calls, head, body = self._split(cell.splitlines(keepends=True))
-        self.source = cell
-        managers = self._make([(name, line), *calls])
         source = "\n" * (len(head) + 1) + shell.transform_cell("".join(body))
         filename = shell.compile.cache(source, shell.execution_count)
         statements = shell.transform_ast(shell.compile.ast_parse(source, filename)).body
+        managers = self._make(Cell(cell, list(statements)), [(name, line), *calls])
         last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
         codes = [shell.compile(ast.Module(statements, []), filename, "exec")]
         if last:

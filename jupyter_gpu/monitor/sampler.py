@@ -33,14 +33,18 @@ class Sampler:
         self._asked = self._answered = 0
         self._closed = self._stuck = False
 
-    def subscribe(self, callback: Subscriber, period: float = 1.0) -> Callable[[], None]:
+    def subscribe(
+        self, callback: Subscriber, period: float = 1.0, *, first: bool = False
+    ) -> Callable[[], None]:
         """Calls back on the sampler's thread with every sample, at least every `period` seconds.
 
-        Returns the function that ends it. One more call may be under way by then.
+        Returns the function that ends it. One more call may be under way by then. A `first`
+        one is called before the others, which thus see its marks with the same sample.
         """
         key = object()
         with self._changed:
-            self._subscribers[key] = callback, period
+            new, old = {key: (callback, period)}, self._subscribers
+            self._subscribers = new | old if first else old | new
             self._wake()
 
         def unsubscribe() -> None:

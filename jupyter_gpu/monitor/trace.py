@@ -94,7 +94,7 @@ class Trace:
             elif mark.kind == "cell":
                 self.cells.append((at, mark.label))
             elif mark.kind == "pause":
-                self.pause = self.pause or replace(mark, time=at)
+                self.pause = replace(mark, time=self.pause.time if self.pause else at)
             elif self.pause:
                 self.pauses.append((self.pause.time, at))
                 self._paused += at - self.pause.time

@@ -18,7 +18,7 @@ from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from jupyter_server.utils import url_path_join
 from tornado import web
 
-from jupyter_gpu.server import reader
+from jupyter_gpu.server import kernels, reader
 
 _RESOURCE = "jupyter_gpu"
 
@@ -90,18 +90,5 @@ class OverviewHandler(_ReadHandler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        await self._answer(partial(reader.overview, await self._notebooks()))
-
-    async def _notebooks(self) -> dict[int, str]:
-        """By kernel PID. Unlike a kernel's environment, the sessions follow a rename."""
-        manager: Any = self.kernel_manager
-        sessions: Any = self.session_manager
-        found: dict[int, str] = {}
-        for session in await sessions.list_sessions():
-            kernel = (session["kernel"] or {}).get("id")
-            if kernel in manager:
-                provisioner = getattr(manager.get_kernel(kernel), "provisioner", None)
-                pid = getattr(provisioner, "pid", None)  # a remote kernel has none
-                if pid is not None:
-                    found.setdefault(pid, session["path"])
-        return found
+        notebooks = await kernels.notebooks(self.kernel_manager, self.session_manager)
+        await self._answer(partial(reader.overview, notebooks))

@@ -20,6 +20,17 @@ function figure(value, unit) {
   return value == null ? UNKNOWN : `${Math.round(value)}${unit}`;
 }
 
+// Writing to a node ends a selection in it, so a text that is selected or unchanged is left alone.
+function write(element, text) {
+  const selection = getSelection();
+  const isSelected = !selection.isCollapsed && selection.containsNode(element, true);
+  if (element.textContent !== String(text) && !isSelected) element.textContent = text;
+}
+
+function usedOf({ memory_used, memory_total }) {
+  return memory_total == null ? UNKNOWN : `${bytes(memory_used)} / ${bytes(memory_total)}`;
+}
+
 // An unknown value, or a time when the page was asleep, leaves a gap.
 function line(points, field, now, span) {
   return points
@@ -43,23 +54,32 @@ function drawChart(card, gpu, now) {
     const path = line(card.points, field, now, minutes * SHORTEST_SPAN_MS);
     card.element.querySelector(`path.${field}`).setAttribute("d", path);
   }
-  card.element.querySelector(".since").textContent = `${minutes} min ago`;
+  write(card.element.querySelector(".since"), `${minutes} min ago`);
 }
 
-function drawProcesses(table, processes) {
-  table.hidden = !processes.length;
+// Each row has a key, and stays the same element for as long as its key is there.
+function drawTable(table, rows) {
+  table.hidden = !rows.length;
   const body = table.tBodies[0];
-  body.replaceChildren();
-  for (const process of processes) {
-    const row = body.insertRow();
-    row.classList.toggle("notebook", process.notebook != null);
-    for (const text of [process.notebook ?? process.name ?? "unidentified", process.pid, bytes(process.memory)]) {
-      row.insertCell().textContent = text;
-    }
-  }
+  const old = new Map([...body.rows].map((row) => [row.dataset.key, row]));
+  const selection = getSelection();
+  const mayReorder = selection.isCollapsed || !selection.containsNode(body, true);
+  rows.forEach(({ key, texts, bold }, place) => {
+    const row = old.get(String(key)) ?? body.insertRow();
+    old.delete(String(key));
+    row.dataset.key = key;
+    row.classList.toggle("notebook", Boolean(bold));
+    texts.forEach((text, column) => write(row.cells[column] ?? row.insertCell(), text));
+    if (mayReorder && body.rows[place] !== row) body.insertBefore(row, body.rows[place]);
+  });
+  for (const row of old.values()) row.remove();
 }
 
-function drawCard(gpu, processes, now) {
+function processRow({ notebook, name, pid, memory }) {
+  return { key: pid, texts: [notebook ?? name ?? "unidentified", pid, bytes(memory)], bold: notebook != null };
+}
+
+function drawCard(gpu, processes, notes, now) {
   if (!cards.has(gpu.index)) {
     const element = document.getElementById("card").content.firstElementChild.cloneNode(true);
     document.getElementById("cards").append(element);
@@ -68,27 +88,30 @@ function drawCard(gpu, processes, now) {
   const card = cards.get(gpu.index);
   const texts = {
     h2: `GPU ${gpu.index} · ${gpu.name ?? "unknown"}`,
-    ".problem": gpu.error ?? "",
-    "[data-field=memory]": gpu.memory_total == null ? UNKNOWN : `${bytes(gpu.memory_used)} / ${bytes(gpu.memory_total)}`,
+    ".problem": gpu.error ? `This card does not answer: ${gpu.error}. Check with nvidia-smi.` : "",
+    ".notes": notes.filter((note) => note.gpu === gpu.index).map((note) => note.text).join("\n"),
+    "[data-field=memory]": usedOf(gpu),
     "[data-field=utilization]": figure(gpu.utilization, "%"),
     "[data-field=temperature]": figure(gpu.temperature, " °C"),
     "[data-field=power]": figure(gpu.power, " W"),
   };
   for (const [selector, text] of Object.entries(texts)) {
-    card.element.querySelector(selector).textContent = text;
+    write(card.element.querySelector(selector), text);
   }
   drawChart(card, gpu, now);
-  drawProcesses(card.element.querySelector("table"), processes.filter((p) => p.gpu === gpu.index));
+  const slices = gpu.mig_slices.map((slice, place) => ({ key: place, texts: [place, usedOf(slice)] }));
+  drawTable(card.element.querySelector(".slices"), slices);
+  drawTable(card.element.querySelector(".processes"), processes.filter((p) => p.gpu === gpu.index).map(processRow));
 }
 
-function draw({ gpus, processes, problem }) {
+function draw({ gpus, processes, notes, problem }) {
   const now = Date.now();
   for (const [index, card] of cards) {
     card.element.hidden = !gpus.some((gpu) => gpu.index === index);
   }
-  for (const gpu of gpus) drawCard(gpu, processes, now);
+  for (const gpu of gpus) drawCard(gpu, processes, notes, now);
   const notice = document.getElementById("notice");
-  notice.textContent = problem ?? "";
+  write(notice, problem ?? "");
   notice.hidden = !problem;
 }
 
@@ -117,7 +140,7 @@ async function poll() {
     }
     document.body.classList.toggle("stale", !overview);
     const age = lastAnswer ? ` · last read at ${lastAnswer}` : "";
-    document.getElementById("status").textContent = overview ? `Live · ${lastAnswer}` : failure + age;
+    write(document.getElementById("status"), overview ? `Live · ${lastAnswer}` : failure + age);
   }
   setTimeout(poll, PERIOD_MS);
 }

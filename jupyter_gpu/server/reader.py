@@ -55,13 +55,29 @@ def gpus() -> list[dict[str, object]]:
 
 def overview(notebooks: Mapping[int, str]) -> dict[str, object]:
     """All that the page shows."""
-    from jupyter_gpu.advice.processes import tenants
-    from jupyter_gpu.monitor.snapshot import why_no_gpu
+    from jupyter_gpu.advice.processes import NAMELESS, card_notes, tenants
+    from jupyter_gpu.monitor.snapshot import read_gpus, why_no_gpu
 
-    cards = gpus()
+    cards, listed = read_gpus(), tenants(notebooks)
     processes = [
         {"gpu": t.gpu, "pid": t.pid, "name": t.name, "notebook": t.notebook, "memory": t.memory}
-        for listed in tenants(notebooks).values()
-        for t in listed or ()
+        for card in listed.values()
+        for t in card or ()
     ]
-    return {"gpus": cards, "processes": processes, "problem": None if cards else why_no_gpu()}
+    notes = []
+    for gpu in cards:
+        on_it = listed.get(gpu.index)
+        texts = [] if gpu.error else list(card_notes(gpu, on_it))
+        if any(tenant.name is None for tenant in on_it or ()):
+            texts.append(NAMELESS)
+        if gpu.slices:
+            texts.append("This card is divided into MIG slices, and so reports no utilization.")
+        if gpu.shares_ram:
+            texts.append("This card has no memory of its own: it shares the host's RAM.")
+        notes += [{"gpu": gpu.index, "text": text} for text in texts]
+    return {
+        "gpus": [gpu.as_json() for gpu in cards],
+        "processes": processes,
+        "notes": notes,
+        "problem": None if cards else why_no_gpu(),
+    }

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+
+from jupyter_gpu.units import format_bytes
+
+_COLOURS = "#3b82c4", "#56b4e9", "#009e73", "#e69f00", "#999999"
 
 
 @dataclass(frozen=True)
@@ -49,15 +54,71 @@ class Figure:
         return f'<img src="{source}" alt="{alt}" style="max-width:100%;margin:.4em 0">'
 
 
+@dataclass(frozen=True)
+class Bar:
+    """A whole and its parts, each with a name and a number of bytes."""
+
+    parts: Sequence[tuple[str, int]]
+
+    def text(self) -> str:
+        return " · ".join(f"{name} {format_bytes(size)}" for name, size in self.parts if size)
+
+    def html(self) -> str:
+        total, bar, legend = sum(size for _, size in self.parts), "", ""
+        for (name, size), colour in zip(self.parts, itertools.cycle(_COLOURS)):
+            if size:
+                paint = f"display:inline-block;background:{colour}"
+                bar += (
+                    f'<span style="{paint};height:16px;width:{size * 1000 // total / 10}%"></span>'
+                )
+                legend += (
+                    '<span style="display:inline-block;margin-right:1.2em">'
+                    f'<span style="{paint};width:.7em;height:.7em"></span> '
+                    f"{_plain(name)} {format_bytes(size)}</span>"
+                )
+        return f'<div style="max-width:52em;margin:.3em 0"><div>{bar}</div>{legend}</div>'
+
+
+@dataclass(frozen=True)
+class Link:
+    words: str
+    path: str
+
+    def text(self) -> str:
+        return f"{self.words}: {self.path}"
+
+    def html(self) -> str:
+        style = "color:#3584e4;font-size:.9em"
+        return f'<a href="{escape(self.path)}" target="_blank" style="{style}">{self.words}</a>'
+
+
+@dataclass(frozen=True)
+class Alert:
+    words: str
+
+    def text(self) -> str:
+        return self.words
+
+    def html(self) -> str:
+        return f'<div style="color:#d08700"><b>{_plain(self.words)}</b></div>'
+
+
+def page_link(page: str | None) -> Link | None:
+    return Link("All GPUs on a live page", page) if page else None
+
+
 class Answer:
     """Its parts in order. Lines may mark `code` with backticks; nothing else is markup."""
 
-    def __init__(self, *parts: str | Table | Figure | None) -> None:
+    def __init__(self, *parts: str | Table | Figure | Bar | Link | Alert | None) -> None:
         self._parts = [part for part in parts if part]
 
     def __repr__(self) -> str:
         shown = (part for part in self._parts if not isinstance(part, Figure))
         return "\n".join(part if isinstance(part, str) else part.text() for part in shown)
+
+    def html(self) -> str:
+        return self._repr_html_() if self._parts else ""
 
     def _repr_html_(self) -> str:
         parts = (_line(part) if isinstance(part, str) else part.html() for part in self._parts)
@@ -66,8 +127,11 @@ class Answer:
 
 
 def _line(text: str) -> str:
-    marked = re.sub(r"`([^`]+)`", r"<code>\1</code>", _plain(text))
-    return f'<div style="margin:.2em 0">{marked}</div>'
+    return f'<div style="margin:.2em 0">{marked_up(text)}</div>'
+
+
+def marked_up(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", _plain(text))
 
 
 def _plain(text: str) -> str:

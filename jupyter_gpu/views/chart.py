@@ -14,15 +14,16 @@ from jupyter_gpu.views.answer import Answer
 from jupyter_gpu.views.scene import (
     BOTTOM,
     BUSY,
-    FIGURES_WIDTH,
     GREY,
     INTERVALS,
     LEFT,
     MEMORY,
+    NARROW,
     OOM,
     PAUSE,
     RIGHT,
     TOP,
+    WIDTH,
     Scene,
 )
 
@@ -41,6 +42,15 @@ _STYLE = f"""<style>
 .jupyter-gpu-chart .bqplot .axis .tick text {{transform: translateY(6px)}}
 .jupyter-gpu-chart .bqplot svg {{background: none !important}}
 .jupyter-gpu-chart:has(.bqplot path.line) .jupyter-gpu-hint {{display: none}}
+.jupyter-gpu-chart {{container-type: inline-size}}
+.jupyter-gpu-chart .jupyter-gpu-figures {{flex: 0 0 33%; min-width: 0}}
+.jupyter-gpu-figures .widget-html-content > svg {{width: 83%; overflow: visible; display: block}}
+{picture.style_of_figures(".jupyter-gpu-figures")}
+@container (max-width: {NARROW}px) {{
+.jupyter-gpu-chart .jupyter-gpu-figures {{flex-basis: 40%}}
+.jupyter-gpu-figures .widget-html-content > svg {{width: 100%}}
+.jupyter-gpu-chart .bqplot .axis .tick:not(:nth-of-type(3n + 1)) text {{display: none}}
+}}
 </style>"""
 _GAP = float("nan")
 
@@ -48,7 +58,7 @@ _GAP = float("nan")
 class Chart:
     """An update costs a message for each widget that it changes, so there are few of them."""
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: Scene, footer: Answer) -> None:
         lanes = len(scene.lanes)
         self._floor = scene.floor(lanes - 1)
         # The y scale is in pixels, which lines the lanes up with their figures.
@@ -86,26 +96,34 @@ class Chart:
             fig_margin={"top": TOP, "bottom": BOTTOM, "left": LEFT, "right": RIGHT},
             padding_y=0,
             background_style={"fill": "none"},
-            layout={"height": f"{scene.height}px", "flex": "1 1 0", "margin": "0"},
+            layout={
+                "height": f"{scene.height}px",
+                "flex": "1 1 0",
+                "min_width": "0",
+                "margin": "0",
+            },
         )
         if figure.has_trait("display_toolbar"):  # not in bqplot 0.12
             figure.display_toolbar = False
-        self._figures = ipywidgets.HTML(layout={"flex": f"0 0 {FIGURES_WIDTH}px", "margin": "0"})
+        self._figures = ipywidgets.HTML(layout={"margin": "0"})
         self._figures.add_class("jupyter-gpu-figures")
         self._footer = ipywidgets.HTML(layout={"margin": "0"})
+        hint = ipywidgets.HTML(_STYLE + _HINT, layout={"margin": "0"})
         row = ipywidgets.HBox([self._figures, figure], layout={"overflow": "hidden"})
-        self._box = ipywidgets.VBox([row, self._footer], layout={"max_width": "880px"})
+        self._box = ipywidgets.VBox([row, self._footer, hint], layout={"max_width": f"{WIDTH}px"})
         self._box.add_class("jupyter-gpu-chart")
         self._sent: dict[Any, dict[str, Any]] = {}
-        self.update(scene)
+        self._whole = False
+        self.update(scene, footer)
 
     def bundle(self) -> dict[str, Any]:
         """Written out, since ipywidgets 7 has no `_repr_mimebundle_`."""
         view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
         return {"application/vnd.jupyter.widget-view+json": view}
 
-    def update(self, scene: Scene, lines: Sequence[str] = ()) -> int:
-        """Returns the number of messages sent."""
+    def update(self, scene: Scene, footer: Answer, whole: bool = False) -> int:
+        """Returns the number of messages sent. `whole` also sends what has not changed."""
+        self._whole = whole
         rows: list[Sequence[float]] = []
         for place, lane in enumerate(scene.lanes):
             floor, height = self._floor - scene.floor(place), scene.lane_height
@@ -119,7 +137,6 @@ class Chart:
             [((at, at, _GAP), (0, top, _GAP)) for at in scene.ooms],
         ]
         xs, ys = ([[v for shape in row for v in shape[axis]] for row in shapes] for axis in (0, 1))
-        footer = Answer(*lines)._repr_html_() if lines else _HINT
         ticks = {
             str(at).removesuffix(".0"): text for at, text in scene.ticks
         }  # as JavaScript would
@@ -135,9 +152,14 @@ class Chart:
                 colors=[color for _, _, color in labels] or [GREY],
             ),
             self._set(self._axis, tick_labels=ticks),
-            self._set(self._footer, value=_STYLE + footer),
+            self._set(self._footer, value=footer.html()),
         ]
         return sum(sent)
+
+    def rest(self) -> None:
+        """nbclient saves every widget's last state, shown or not."""
+        self._whole = False
+        self._set(self._figures, value="")
 
     def close(self) -> None:
         """`Widget.close` leaves a widget's children, scales and layouts open."""
@@ -163,13 +185,14 @@ class Chart:
     def _set(self, widget: Any, **traits: Any) -> bool:
         # Compared as bytes: to traitlets, an array with a NaN in it has always changed.
         state = {k: v.tobytes() if isinstance(v, np.ndarray) else v for k, v in traits.items()}
-        if self._sent.get(widget) == state:
-            return False
-        self._sent[widget] = state
-        with widget.hold_sync():
-            for name, value in traits.items():
-                setattr(widget, name, value)
-        return True
+        if has_changed := self._sent.get(widget) != state:
+            self._sent[widget] = state
+            with widget.hold_sync():
+                for name, value in traits.items():
+                    setattr(widget, name, value)
+        if self._whole:
+            widget.send_state(list(traits))
+        return bool(has_changed or self._whole)
 
 
 def _array(values: Sequence[Any]) -> Any:

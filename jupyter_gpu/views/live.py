@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from jupyter_gpu import bulletin
 from jupyter_gpu.monitor import clock
 from jupyter_gpu.monitor.readings import Mark, Sample
 from jupyter_gpu.monitor.sampler import Sampler
@@ -16,11 +17,12 @@ from jupyter_gpu.monitor.trace import Trace
 from jupyter_gpu.views import words
 from jupyter_gpu.views.pacing import Pacer
 from jupyter_gpu.views.scene import compose
-from jupyter_gpu.views.screens import Screen
+from jupyter_gpu.views.screens import Screen, TextScreen
 
 _log = logging.getLogger(__name__)
 
 _PATIENCE_S = 3  # for a driver that has answered before
+_RESEND_S = 15  # a dead connection counts as alive for a while, and what it is sent is lost
 _BY_HAND_S = 5  # a cell that starts after such a lull was not queued: someone is there
 
 
@@ -40,6 +42,10 @@ class LiveView:
         self._context = contextvars.copy_context()
         self._seen = sampler.history.marks_made
         self._rested = first.time
+        self._resent = 0.0
+        self._pause_shown: str | None = None
+        self._was_away = False  # since it last resumed
+        self._cell = ""
 
     def open(self) -> None:
         with self._guarded():
@@ -54,6 +60,8 @@ class LiveView:
                 self._trace.resume(first)
                 if cell is not None:
                     self._trace.mark([Mark(first.time, "cell", cell)])
+                    self._cell = cell or self._cell
+            self._was_away = False
             if clock.now() - self._rested > _BY_HAND_S:
                 self._pacer.restart(self._trace.seconds)
             # ipykernel keeps the cell that output belongs to in context variables.
@@ -77,8 +85,30 @@ class LiveView:
             else:
                 trace.advance(self._rested)
             self._take_marks()
-            lines = [words.summary(trace), *([] if trace.cards else [why_no_gpu()]), *closing_lines]
-            self._screen.rest(compose(trace, live=True), compose(trace, live=False), lines)
+            until = f"Up to cell [{self._cell}]: " if self._cell else ""
+            lines = [
+                until + words.summary(trace),
+                *([] if trace.cards else [why_no_gpu()]),
+                *closing_lines,
+            ]
+            self._screen.rest(compose(trace, live=False), lines)
+
+    def follow_the_user(self) -> None:
+        """Moves to the running cell, if its own output gets no more updates."""
+        with self._guarded():
+            if self._screen.is_out_of_reach():
+                self._screen.move_here()
+
+    def show_here(self) -> None:
+        with self._guarded():
+            self._screen.move_here()
+
+    def show_again_if_lost(self) -> None:
+        """A page that was reloaded while the view ran never got its end."""
+        with self._guarded():
+            if self._was_away and self._screen.is_on_another_page():
+                self._screen.move_here("The last view, which ended after the page was reloaded:")
+            self._was_away = False
 
     def close(self) -> None:
         with self._guarded():
@@ -91,9 +121,20 @@ class LiveView:
                 return
             trace.add(sample)
             self._take_marks()
-            if pacer.due(trace.seconds):
+            now, was_watched = trace.seconds, pacer.is_watched
+            news = None if isinstance(self._screen, TextScreen) else bulletin.read()
+            pacer.is_watched = news is not None and news.is_watched
+            is_away = news is not None and not news.is_watched
+            self._was_away |= is_away
+            pause = trace.pause.label if trace.pause else None
+            is_urgent = pause != self._pause_shown and not is_away
+            if pacer.due(now) or (
+                is_urgent and pacer.affords_news(major=None in (pause, self._pause_shown))
+            ):
+                whole = pacer.is_watched and (not was_watched or now - self._resent >= _RESEND_S)
+                self._resent, self._pause_shown = now if whole else self._resent, pause
                 scene = compose(trace, live=True, gap=pacer.gap)
-                pacer.spend(trace.seconds, self._context.run(self._screen.update, scene))
+                pacer.spend(now, self._context.run(self._screen.update, scene, whole))
 
     def _take_marks(self) -> None:
         self._seen, marks = self._sampler.history.marks_after(self._seen)

@@ -1,69 +1,99 @@
-"""A scene as SVG, kept small because every update of the picture view carries all of it."""
+"""A scene as SVG, kept small because every update of the picture view carries all of it.
+
+It has no viewBox, so its text keeps its size at any width. Places across it are percentages, and
+its style sheet rearranges it where it is narrow.
+"""
 
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from html import escape
 from itertools import groupby, pairwise
 
 from jupyter_gpu.views.answer import Answer
 from jupyter_gpu.views.scene import (
     BUSY,
-    FIGURES_WIDTH,
     GREY,
-    LEFT,
     MEMORY,
+    NARROW,
     OOM,
     PAUSE,
-    RIGHT,
+    TINY,
     TOP,
+    WIDTH,
     Curve,
     Lane,
     Scene,
 )
 
-_WIDTH = 880
-_COLUMN = FIGURES_WIDTH - 50  # the rest is for the scale
-_X0 = FIGURES_WIDTH + LEFT
-_SPAN = _WIDTH - RIGHT - _X0
-_STYLE = ".e{text-anchor:end}.b{font-weight:600}.s{font-size:11px}.l{font-size:16px}"
+_SPAN = 556  # of the curves' own coordinates
+# Classes: end, bold, small, large; shown when wide, when narrow, unless tiny, when tiny; a label.
+_STYLE = (
+    ".e{text-anchor:end}.b{font-weight:600}.s{font-size:11px}.l{font-size:16px}.n,.t{display:none}"
+    f"@QUERY(max-width:{NARROW}px)"
+    "{.w{display:none}.n{display:inline}}"
+    f"@QUERY(max-width:{TINY}px)"
+    "{.u{display:none}.t{display:inline}.k{translate:0 -17px}}"
+)
+_LAYOUTS = (
+    '<use class="w" href="#f" width="27%"/><use class="w" href="#p" x="34%" width="63%"/>'
+    '<use class="n" href="#f" width="40%"/><use class="n" href="#p" x="43%" width="51%"/>'
+)
 
 
-def bundle(scene: Scene, lines: Sequence[str], plain: str) -> dict[str, str]:
-    """The picture, with lines of text below. Unlike inline SVG, an image survives untrusted."""
-    drawing = _svg(_WIDTH, scene, f"<style>{_STYLE}</style>{_figures(scene)}{_plot(scene)}")
+def bundle(scene: Scene, below: Answer, plain: str) -> dict[str, str]:
+    """The picture, with text below. Unlike inline SVG, an image survives untrusted."""
+    style = _STYLE.replace("QUERY", "media") + "path{vector-effect:non-scaling-stroke}"
+    drawing = _svg(
+        scene,
+        f'<style>{style}</style><symbol id="f">{_figures(scene)}</symbol>'
+        f'<symbol id="p" overflow="visible">{_scale(scene, "-8")}{_plot(scene)}</symbol>{_LAYOUTS}',
+    )
     source = f"data:image/svg+xml;base64,{b64encode(drawing.encode()).decode()}"
-    image = f'<img alt="Memory and utilization over time" width="{_WIDTH}" src="{source}">'
-    text = Answer(*lines)._repr_html_() if lines else ""
+    size = f'width="{WIDTH}" style="max-width:100%;height:{scene.height}px"'
+    image = f'<img alt="Memory and utilization over time" {size} src="{source}">'
     return {
-        "text/html": f'<div class="jupyter-gpu-picture">{image}{text}</div>',
+        "text/html": f'<div class="jupyter-gpu-picture">{image}{below.html()}</div>',
         "text/plain": plain,
     }
 
 
 def figures(scene: Scene) -> str:
     """The left column alone, to stand inline beside the chart."""
-    style = _STYLE.replace(".", ".jupyter-gpu-figures .")
-    return _svg(FIGURES_WIDTH, scene, f"<style>{style}</style>{_figures(scene, 'currentColor')}")
+    return _svg(scene, f"<svg>{_figures(scene, 'currentColor')}</svg>{_scale(scene, '120%')}")
 
 
-def _svg(width: int, scene: Scene, content: str) -> str:
+def style_of_figures(selector: str) -> str:
+    return _STYLE.replace("QUERY", "container").replace(".", f"{selector} .")
+
+
+def _svg(scene: Scene, content: str) -> str:
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{scene.height}" '
-        f'viewBox="0 0 {width} {scene.height}" font-family="system-ui,sans-serif" '
-        f'font-size="12.5" fill="{GREY}">{content}</svg>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" height="{scene.height}" '
+        f'font-family="system-ui,sans-serif" font-size="12.5" fill="{GREY}">{content}</svg>'
     )
 
 
-def _text(x: float, y: float, text: str, style: str = "", color: str = "") -> str:
-    extras = f' class="{style}"' * bool(style) + f' fill="{color}"' * bool(color)
+def _text(x: str, y: float, text: str, style: str = "", color: str = "") -> str:
+    extras = f' x="{x}"' * bool(x) + f' class="{style}"' * bool(style)
+    extras += f' fill="{color}"' * bool(color)
     printable = "".join(filter(str.isprintable, text))  # XML forbids control characters
-    return f'<text x="{x:.0f}" y="{y:.0f}"{extras}>{escape(printable)}</text>' if text else ""
+    return f'<text y="{y:.0f}"{extras}>{escape(printable)}</text>' if text else ""
 
 
 def _cut(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _scale(scene: Scene, x: str) -> str:
+    height, parts = scene.lane_height, []
+    for place in range(len(scene.lanes) if height >= 48 else 1):
+        floor = scene.floor(place)
+        parts += [_text(x, floor - height + 8, "100%"), _text(x, floor, "0")]
+    if len(scene.lanes) == 1:
+        parts.append(_text(x, scene.floor(0) - height / 2 + 4, "50%"))
+    return f'<g class="e s w">{"".join(parts)}</g>'
 
 
 def _figures(scene: Scene, ink: str = "") -> str:
@@ -73,55 +103,54 @@ def _figures(scene: Scene, ink: str = "") -> str:
         top = scene.floor(place) - height
         if len(scene.lanes) == 1:
             parts += _large(lane, top, ink)
-            parts.append(_text(FIGURES_WIDTH, top + height / 2 + 4, "50%", "e s"))
         else:
             parts += _small(lane, top + height // 2 + 2, ink)
-        if place == 0 or height >= 48:
-            parts.append(_text(FIGURES_WIDTH, top + 8, "100%", "e s"))
-            parts.append(_text(FIGURES_WIDTH, top + height, "0", "e s"))
     if len(scene.lanes) > 1:
         memory, busy = scene.lanes[0].labels
-        parts += [_text(0, 11, memory, "s", MEMORY), _text(_COLUMN, 11, busy, "e s", BUSY)]
-    base = scene.height - 8
-    if scene.alert:
-        parts.append(_text(0, base, _cut(scene.alert, 42), "b", PAUSE))
-    else:
-        parts.append(_text(0, base, scene.status))
+        parts += [
+            _text("", 11, memory, "s", MEMORY),
+            _text("100%", 11, busy, "e s u", BUSY),
+            _text("100%", 11, busy.replace("tilization", "til."), "e s t", BUSY),
+        ]
+    parts.append(_text("", scene.height - 8, scene.status))
     return "".join(parts)
 
 
 def _large(lane: Lane, top: int, ink: str) -> Iterator[str]:
-    yield _text(0, top + 10, _cut(lane.title, 28), "b l", ink)
-    yield _text(0, top + 28, " · ".join(filter(None, [lane.tag, lane.details])))
+    yield _text("", top + 10, _cut(lane.title, 28), "b l", ink)
+    yield _text("", top + 28, " · ".join(filter(None, [lane.tag, lane.details])))
     for row, color in enumerate((MEMORY, BUSY)):
         y = top + 68 + 48 * row
-        yield _text(0, y, lane.labels[row])
-        yield _text(_COLUMN, y, lane.figures[row], "e b l", color)
-        bar = f'<path d="M0 {y + 12}h{{:.0f}}" stroke="{color}" stroke-width="6"{{}}/>'
-        yield bar.format(_COLUMN, ' opacity=".18"')
-        yield bar.format(_COLUMN * (lane.shares[row] or 0), "")
+        yield _text("", y, lane.labels[row], "k")
+        yield _text("100%", y, lane.figures[row], "e b l", color)
+        bar = f'<rect y="{y + 9}" width="{{:.0%}}" height="6" fill="{color}"{{}}/>'
+        yield bar.format(1, ' opacity=".18"')
+        yield bar.format(lane.shares[row] or 0, "")
 
 
 def _small(lane: Lane, middle: int, ink: str) -> Iterator[str]:
-    yield _text(0, middle - 4, f"{lane.tag[4:]} · {_cut(lane.title, 16)}", "b", ink)
-    yield _text(_COLUMN, middle - 4, lane.details, "e s")
-    yield _text(0, middle + 13, lane.figures[0], "b", MEMORY)
-    yield _text(_COLUMN, middle + 13, lane.figures[1], "e b", BUSY)
+    yield _text("", middle - 4, f"{lane.tag[4:]} · {_cut(lane.title, 14)}", "b", ink)
+    yield _text("100%", middle - 4, lane.details, "e s u")
+    yield _text("", middle + 13, lane.figures[0], "b", MEMORY)
+    yield _text("100%", middle + 13, lane.figures[1], "e b", BUSY)
 
 
 def _plot(scene: Scene) -> str:
     def x(place: float) -> int:
-        return round(_X0 + place * _SPAN)
+        return round(place * _SPAN)
+
+    def share(place: float) -> str:
+        return f"{place * 100:.3g}%"
 
     height, bottom = scene.lane_height, scene.floor(len(scene.lanes) - 1)
     floors = [scene.floor(place) for place in range(len(scene.lanes))]
     xs, drop = [x(place) for place in scene.x], f" {TOP}V{bottom}"
     grid = "".join(f"M{x(place)}{drop}" for place, _ in scene.ticks)
     if len(floors) == 1:
-        grid += f"M{_X0} {bottom - height // 2}h{_SPAN}"
+        grid += f"M0 {bottom - height // 2}h{_SPAN}"
     lanes = list(zip(scene.lanes, floors, strict=True))
     paths = {
-        'opacity=".08"': "".join(f"M{_X0} {y}h{_SPAN}v-{height}H{_X0}z" for y in floors),
+        'opacity=".08"': "".join(f"M0 {y}h{_SPAN}v-{height}H0z" for y in floors),
         f'stroke="{GREY}" opacity=".2"': grid,
         f'fill="{PAUSE}" opacity=".22"': "".join(
             f"M{x(a)}{drop}H{max(x(b), x(a) + 1)}V{TOP}z" for a, b in scene.pauses
@@ -139,11 +168,16 @@ def _plot(scene: Scene) -> str:
     }
     return "".join(
         [
-            '<g stroke-width="1.5" stroke-linejoin="round" font-size="11" text-anchor="middle">',
+            f'<svg viewBox="0 0 {_SPAN} {scene.height}" preserveAspectRatio="none" '
+            'overflow="visible" stroke-width="1.5" stroke-linejoin="round">',
             *(f'<path {style} d="{path}"/>' for style, path in paths.items() if path),
-            *(_text(x(at), bottom + 18, label) for at, label in scene.ticks),
+            '</svg><g class="s" text-anchor="middle">',
             *(
-                _text(x(at), TOP - 5, label, color=color * (color != GREY))
+                _text(share(at), bottom + 18, label, "w" if n % 3 else "")
+                for n, (at, label) in enumerate(scene.ticks)
+            ),
+            *(
+                _text(share(at), TOP - 5, label, color=color * (color != GREY))
                 for at, label, color in scene.labels()
             ),
             "</g>",

@@ -16,10 +16,12 @@ from jupyter_gpu.views import words
 # Mid-tones, which read on a light and on a dark page: a saved picture cannot know the theme.
 MEMORY, BUSY, OOM, PAUSE, GREY = "#3584e4", "#1a9c6b", "#e5484d", "#d08700", "#7b828c"
 
-FIGURES_WIDTH = 290  # px, as are all lengths here
+WIDTH = 880  # at most; px, as are all lengths here
+NARROW, TINY = 800, 540  # below these widths there are fewer words, and never smaller ones
 TOP, BOTTOM, RIGHT, LEFT = 18, 26, 26, 8  # margins around the curves
 INTERVALS = 6  # on the time axis
 _MOST_MARKS = 16  # of a kind: more would only blot out the curves
+_LABEL_ROOM = 0.1  # of the time axis
 _STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 21600, 43200)
 
 Curve = tuple[float | None, ...]  # shares from 0 to 1, or None for a gap
@@ -48,7 +50,9 @@ class Scene:
     cells: tuple[tuple[float, str], ...]
     pauses: tuple[tuple[float, float], ...]
     status: str
-    alert: str  # shown in place of the status, which it outranks
+    alert: str  # shown on a line of its own
+    seconds: float
+    cell_labels: tuple[tuple[float, str], ...]
 
     @property
     def lane_height(self) -> int:
@@ -66,11 +70,16 @@ class Scene:
         """The place, text and colour of as many marks' labels as do not overlap."""
         wanted = [(at, "OOM", OOM) for at in self.ooms]
         wanted += [((start + end) / 2, "paused", PAUSE) for start, end in self.pauses]
-        wanted += [(at, f"[{label}]", GREY) for at, label in reversed(self.cells) if label]
         placed: list[tuple[float, str, str]] = []
         for label in wanted:
-            if all(abs(label[0] - other[0]) > 0.08 for other in placed):
+            if all(abs(label[0] - other[0]) > _LABEL_ROOM for other in placed):
                 placed.append(label)
+        for at, text in self.cell_labels:  # each joins a label that is in its way
+            near = (n for n, other in enumerate(placed) if abs(at - other[0]) <= _LABEL_ROOM)
+            if (n := next(near, None)) is None:
+                placed.append((at, text, GREY))
+            else:
+                placed[n] = placed[n][0], f"{placed[n][1]} {text}", placed[n][2]
         return placed
 
 
@@ -98,7 +107,20 @@ def compose(trace: Trace, *, live: bool, gap: float = 0) -> Scene:
         pauses=tuple((a / span, min(b / span, 1)) for a, b in join(pauses, _MOST_MARKS * 3 // 5)),
         status=" · ".join(status),
         alert=f"Paused{': ' * bool(pause.label)}{pause.label}" if pause else "",
+        seconds=trace.seconds,
+        cell_labels=_cell_labels(trace.cells, span),
     )
+
+
+def _cell_labels(cells: list[tuple[float, str]], span: float) -> tuple[tuple[float, str], ...]:
+    """Cells that begin close together share one, such as [3–6]."""
+    groups: list[tuple[float, list[str]]] = []
+    for at, number in cells:
+        if number and groups and min(at / span, 1) - groups[-1][0] <= _LABEL_ROOM:
+            groups[-1][1][1:] = [number]
+        elif number:
+            groups.append((min(at / span, 1), [number]))
+    return tuple((at, f"[{'–'.join(numbers)}]") for at, numbers in groups)
 
 
 def _step(seconds: float) -> int:

@@ -13,8 +13,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from IPython.core.displaypub import CapturingDisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 
+from jupyter_gpu import bulletin
 from jupyter_gpu.monitor.snapshot import on_colab, on_kaggle
 from jupyter_gpu.views import picture
+from jupyter_gpu.views.answer import Alert, Answer, page_link
+from jupyter_gpu.views.keeping import Content, Keeper, request
 from jupyter_gpu.views.scene import Scene
 
 if TYPE_CHECKING:
@@ -25,24 +28,37 @@ class Screen(Protocol):
     def open(self, scene: Scene) -> None:
         """On the cell's thread."""
 
-    def update(self, scene: Scene) -> int:
-        """On the sampler's thread. Returns the number of messages sent."""
+    def update(self, scene: Scene, whole: bool = False) -> int:
+        """On the sampler's thread. Returns the messages sent. `whole` sends unchanged parts."""
 
-    def rest(self, live: Scene, final: Scene, lines: Sequence[str]) -> None:
+    def rest(self, final: Scene, lines: Sequence[str]) -> None:
         """Shows what a saved notebook should hold. An `update` may still follow."""
+
+    def is_on_another_page(self) -> bool:
+        """Whether the running cell comes from another page than the one that shows it."""
+        return False
+
+    def is_out_of_reach(self) -> bool:
+        """That, or the running cell is the one that showed it, and has thus erased it."""
+        return False
+
+    def move_here(self, preface: str = "") -> None:
+        """At rest: goes on in the running cell's output."""
 
     def close(self) -> None:
         """Gives up the widgets."""
 
 
-def choose(shell: InteractiveShell, view: str, *, follows_cells: bool) -> Screen:
+def choose(
+    shell: InteractiveShell, view: str, *, follows_cells: bool, keeper: Keeper | None = None
+) -> Screen:
     if view == "auto":
         view = automatic(shell)
     if view == "text" or getattr(shell, "kernel", None) is None:
         return TextScreen(follows_cells)
     if view == "chart" and not isinstance(shell.display_pub, CapturingDisplayPublisher):
-        return ChartScreen(shell, follows_cells)
-    return PictureScreen(shell, follows_cells)
+        return ChartScreen(shell, keeper)
+    return PictureScreen(shell, keeper)
 
 
 def automatic(shell: InteractiveShell) -> str:
@@ -50,8 +66,8 @@ def automatic(shell: InteractiveShell) -> str:
     kernel = getattr(shell, "kernel", None)
     if kernel is None or _started_by_a_console():
         return "text"
-    # jupyter_server sets the variable. nbclient may inherit it, but it takes no input.
-    served = "JPY_SESSION_NAME" in os.environ and getattr(kernel, "_allow_stdin", True)
+    # Only our server extension can keep a widget out of a notebook that is saved in mid-cell.
+    served = bulletin.read() and getattr(kernel, "_allow_stdin", True)
     return "chart" if served and not (on_colab() or on_kaggle() or _old_widgets()) else "picture"
 
 
@@ -83,7 +99,7 @@ def as_text(scene: Scene) -> str:
     return "\n".join(f"[{status}] {row}" for row in rows)
 
 
-class TextScreen:
+class TextScreen(Screen):
     """Lines on stderr, with no cursor movement, so that they read well in a log."""
 
     def __init__(self, follows_cells: bool) -> None:
@@ -95,15 +111,18 @@ class TextScreen:
         if self._follows_cells:
             self._write(as_text(scene))
 
-    def update(self, scene: Scene) -> int:
+    def update(self, scene: Scene, whole: bool = False) -> int:
         self._write(as_text(scene))
         self._spoke = True
         return 2  # a line takes more of the user's room than an update in place
 
-    def rest(self, live: Scene, final: Scene, lines: Sequence[str]) -> None:
+    def rest(self, final: Scene, lines: Sequence[str]) -> None:
         if self._spoke or not self._follows_cells:  # not after every short command
             self._write("\n".join(lines))
         self._spoke = False
+
+    def move_here(self, preface: str = "") -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -115,54 +134,89 @@ class TextScreen:
         stream.flush()
 
 
-class PictureScreen:
+class PictureScreen(Screen):
     """An image that is replaced through its display id, which needs no widget front end."""
 
-    def __init__(self, shell: InteractiveShell, follows_cells: bool) -> None:
+    def __init__(self, shell: InteractiveShell, keeper: Keeper | None) -> None:
+        self._shell, self._keeper = shell, keeper
         self._publisher: Any = shell.display_pub  # held, since %%capture swaps it
         self._captured = isinstance(self._publisher, CapturingDisplayPublisher)
-        self._id = uuid.uuid4().hex
-        self._cleared = False
-        self._hooked = not follows_cells and hasattr(self._publisher, "register_hook")
+        self._name = self._id = uuid.uuid4().hex[:16]
+        self._link = page_link(bulletin.page())
+        self._home: dict[str, Any] = {}  # the request of the cell that shows it
+        self._home_cell: str | None = None
+        self._scene: Scene
+        self._lines: Sequence[str] = ()  # none while it is live
+        self._drawn: tuple[Scene, Content] | None = None
 
     def open(self, scene: Scene) -> None:
+        self._scene = scene
         if not self._captured:
-            self._publish(self._live(scene), update=False)
-        if self._hooked:
-            self._publisher.register_hook(self._notice_clearing)
+            self._appear(self._live())
 
-    def update(self, scene: Scene) -> int:
+    def update(self, scene: Scene, whole: bool = False) -> int:
+        self._scene, self._lines = scene, ()
         if not self._captured:
-            self._publish(self._live(scene))
+            self._publish(self._live())
         return 1
 
-    def rest(self, live: Scene, final: Scene, lines: Sequence[str]) -> None:
-        if self._hooked:
-            self._publisher.unregister_hook(self._notice_clearing)
-        if self._cleared:  # what was cleared may have been an Output widget, and not our cell
-            self._publish({"text/plain": ""})
-            self._id, self._cleared = uuid.uuid4().hex, False
-            self._publish(picture.bundle(final, lines, "\n".join(lines)), update=False)
-        else:
-            self._publish(picture.bundle(final, lines, "\n".join(lines)), update=not self._captured)
+    def rest(self, final: Scene, lines: Sequence[str]) -> None:
+        self._lines, self._scene = lines, final
+        self._publish(self._picture(), update=not self._captured)
+
+    def is_on_another_page(self) -> bool:
+        return bool(self._home) and self._home["session"] != request(self._shell).get("session")
+
+    def is_out_of_reach(self) -> bool:
+        cell = _cell_id(self._shell)
+        return self.is_on_another_page() or (cell is not None and cell == self._home_cell)
+
+    def move_here(self, preface: str = "") -> None:
+        if self._home and self._home != request(self._shell):
+            if preface:
+                self._publisher.publish({"text/plain": preface})
+            self._id = uuid.uuid4().hex[:16]
+            self._appear(self._picture())
 
     def close(self) -> None:
         pass
 
-    def _live(self, scene: Scene) -> dict[str, Any]:
-        return picture.bundle(scene, (), as_text(scene))
+    def _appear(self, content: Content) -> None:
+        self._publish(content, update=False)
+        self._home, self._home_cell = request(self._shell), _cell_id(self._shell)
+        if self._keeper:
+            self._keeper.keep(self._id, self._picture)
 
-    def _publish(self, bundle: dict[str, Any], *, update: bool = True) -> None:
-        self._publisher.publish(bundle, transient={"display_id": self._id}, update=update)
+    def _live(self) -> Content:
+        return self._picture()
 
-    def _notice_clearing(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Training loops often call `clear_output`, which takes the view with it."""
-        self._cleared |= message["header"]["msg_type"] == "clear_output"
-        return message
+    def _picture(self) -> Content:
+        """On any thread."""
+        scene, lines, drawn = self._scene, self._lines, self._drawn
+        if drawn is None or drawn[0] is not scene:
+            below = Answer(*lines) if lines else self._footer(scene)
+            bundle = picture.bundle(scene, below, "\n".join(lines) or as_text(scene))
+            mark = {"view": self._name, "seconds": round(scene.seconds, 3)}
+            drawn = self._drawn = scene, Content(bundle, {bulletin.OUTPUT_KEY: mark})
+        return drawn[1]
+
+    def _footer(self, scene: Scene) -> Answer:
+        return Answer(Alert(scene.alert) if scene.alert else None, self._link)
+
+    def _publish(self, content: Content, *, update: bool = True) -> None:
+        self._publisher.publish(*content, transient={"display_id": self._id}, update=update)
+
+
+def _cell_id(shell: Any) -> str | None:
+    found: str | None = getattr(shell, "parent_header", {}).get("metadata", {}).get("cellId")
+    return found
 
 
 class ChartScreen(PictureScreen):
-    """Widgets while the cell runs, and the picture when it rests: a saved widget is an error."""
+    """Widgets while the cell runs, and the picture when it rests: a saved widget is an error.
+
+    A cell that clears its output gets the picture too, since a widget flickers when shown again.
+    """
 
     _chart: Chart | None = None
     _showing = False
@@ -175,31 +229,37 @@ class ChartScreen(PictureScreen):
                 output.enable_custom_widget_manager()
             from jupyter_gpu.views.chart import Chart
 
-            self._chart = Chart(scene)
+            self._chart = Chart(scene, self._footer(scene))
         except Exception as error:
             print(f"%gpu: showing a picture, since the chart failed: {error!r}", file=sys.stderr)
         super().open(scene)
 
-    def update(self, scene: Scene) -> int:
-        if self._chart is None:
+    def update(self, scene: Scene, whole: bool = False) -> int:
+        if (chart := self._usable_chart()) is None:
             return super().update(scene)
-        return self._chart.update(scene) + (0 if self._showing else super().update(scene))
+        self._scene, self._lines = scene, ()
+        sent = chart.update(scene, self._footer(scene), whole)
+        return sent + (0 if self._showing else super().update(scene))
 
-    def rest(self, live: Scene, final: Scene, lines: Sequence[str]) -> None:
-        if self._chart and self._showing:
-            # A page that was reloaded in mid-cell gets no picture, and keeps the widget.
-            self._chart.update(live, lines)
+    def rest(self, final: Scene, lines: Sequence[str]) -> None:
         self._showing = False
-        super().rest(live, final, lines)
+        super().rest(final, lines)
+        if self._chart:
+            self._chart.rest()
 
     def close(self) -> None:
         if self._chart:
             self._chart.close()
             self._chart = None
 
-    def _live(self, scene: Scene) -> dict[str, Any]:
-        if self._chart is None:
-            return super()._live(scene)
+    def _usable_chart(self) -> Chart | None:
+        return None if self._keeper and self._keeper.has_cleared else self._chart
+
+    def _live(self) -> Content:
+        if (chart := self._usable_chart()) is None:
+            return super()._live()
         self._showing = True
         hint = "This front end shows no widgets. For a live view, use --view picture."
-        return picture.bundle(scene, [hint], f"{as_text(scene)}\n{hint}") | self._chart.bundle()
+        scene = self._scene
+        bundle = picture.bundle(scene, Answer(hint), f"{as_text(scene)}\n{hint}")
+        return Content(bundle | chart.bundle(), self._picture().metadata)

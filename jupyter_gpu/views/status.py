@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from html import escape
 
 from jupyter_gpu.monitor.readings import Gpu, Sample
-from jupyter_gpu.views.answer import Answer, Table
+from jupyter_gpu.views.answer import Answer, Table, page_link
 from jupyter_gpu.views.scene import GREY, MEMORY
 from jupyter_gpu.views.words import UNKNOWN, figure, size, used_of
 
@@ -16,6 +16,7 @@ _HEADER = (
     *("Utilization", "Temperature", "Power"),
 )
 _MEMORY = 3  # the column with the bar
+_PARTS = 4, 5, 6  # of the memory
 _SHADES = (MEMORY, "#99c1f1", GREY)  # tensors, cache, other
 
 
@@ -25,7 +26,7 @@ class _Row:
     bar: tuple[float, ...] = ()
 
 
-def bundle(sample: Sample, notes: Sequence[str]) -> dict[str, str]:
+def bundle(sample: Sample, notes: Sequence[str], page: str | None = None) -> dict[str, str]:
     host = sample.host
     lines = [
         *(f"GPU {gpu.index} is not answering: {gpu.error}" for gpu in sample.gpus if gpu.error),
@@ -34,7 +35,7 @@ def bundle(sample: Sample, notes: Sequence[str]) -> dict[str, str]:
     ]
     rows = [row for gpu in sample.gpus for row in _rows(gpu)]
     plain = Table(_HEADER, [row.cells for row in rows], words=range(_MEMORY))
-    text = Answer(*lines)._repr_html_()
+    text = Answer(*lines, page_link(page))._repr_html_()
     return {
         "text/plain": "\n".join([plain.text(), *lines] if rows else lines),
         "text/html": f'<div class="jupyter-gpu-status">{_html(rows)}{text}</div>',
@@ -71,19 +72,25 @@ def _memory(
 
 
 def _html(rows: list[_Row]) -> str:
+    """What matters most comes first, since a narrow window cuts off the right."""
+    columns = [column for column in range(len(_HEADER)) if column not in _PARTS]
+    if any(row.cells[_PARTS[0]] != UNKNOWN for row in rows):
+        columns += _PARTS
+
     def cell(tag: str, column: int, content: str) -> str:
         side = "left" if column <= _MEMORY else "right"
-        return f'<{tag} style="text-align:{side};white-space:nowrap">{content}</{tag}>'
+        wraps = "normal" if column == 1 or (tag == "th" and column == 2) else "nowrap"
+        return f'<{tag} style="text-align:{side};white-space:{wraps}">{content}</{tag}>'
 
     def line(row: _Row) -> str:
         contents = [escape(text) for text in row.cells]
         contents[_MEMORY] += _bar(row.bar)
-        return f"<tr>{''.join(cell('td', *pair) for pair in enumerate(contents))}</tr>"
+        return f"<tr>{''.join(cell('td', n, contents[n]) for n in columns)}</tr>"
 
     titles = list(_HEADER)
-    for column, shade in enumerate(_SHADES, _MEMORY + 1):
+    for column, shade in zip(_PARTS, _SHADES, strict=True):
         titles[column] = f'<span style="color:{shade}">■</span> {titles[column]}'
-    head = "".join(cell("th", *pair) for pair in enumerate(titles))
+    head = "".join(cell("th", column, titles[column]) for column in columns)
     body = "".join(map(line, rows))
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if rows else ""
 
@@ -96,5 +103,5 @@ def _bar(shares: tuple[float, ...]) -> str:
         f'background-color:{shade}"></div>'
         for share, shade in zip(shares, _SHADES, strict=True)
     )
-    track = "width:130px;height:6px;margin-top:3px;overflow:hidden"
+    track = "width:110px;height:6px;margin-top:3px;overflow:hidden"
     return f'<div style="{track};background-color:rgba(128,128,128,0.2)">{parts}</div>'

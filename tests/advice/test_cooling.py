@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import itertools
 import signal
 import subprocess
 import sys
@@ -88,7 +89,8 @@ def test_it_pauses_above_the_limit_and_resumes_five_below(loop, local_nvml):
 
     loop.run(script)
     assert loop.said[:2] == ["Paused: GPU 1 is at 81 °C, resuming at 75 °C.", "Resumed."]
-    assert [mark.kind for mark in loop.sampler.history.marks()] == ["pause", "resume"] * 2
+    kinds = itertools.groupby(mark.kind for mark in loop.sampler.history.marks())
+    assert [kind for kind, _ in kinds] == ["pause", "resume"] * 2
     assert "2 times" in loop.cooling.summary()
 
 

@@ -32,10 +32,10 @@ clock.now = lambda: sampler.time
 screen = screens.choose(get_ipython(), {view!r}, follows_cells=False)
 view = live.LiveView(sampler, sampler.sample(), screen, {interval})
 update = screen.update
-def announced(scene):
+def announced(scene, whole=False):
     kernel = get_ipython().kernel
     kernel.session.send(kernel.iopub_socket, "tick", {{"time": sampler.time}})
-    return update(scene)
+    return update(scene, whole)
 screen.update = announced
 view.open()
 for sampler.time in [*range(1, 1200), *range(1200, 86401, 10 if {gpus} == 1 else 40)]:

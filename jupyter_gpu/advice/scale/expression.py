@@ -21,28 +21,56 @@ class ScaleError(ValueError):
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Where the operands have their samples."""
+
+    batch: int
+    dims: tuple[int | None, ...] = ()  # for each tensor; none where the samples are lists' items
+
+
+@dataclass(frozen=True)
 class Step:
     """An expression whose operands were evaluated once."""
 
     code: CodeType
+    first_call: CodeType  # of a model, within it
     operands: dict[str, Any]
+    texts: dict[str, str]  # of the operands, as typed
+    leading: Tensor  # the first tensor that a model is given
     modules: tuple[nn.Module, ...]
-    batch: int
+    cut: Cut
+
+    @property
+    def batch(self) -> int:
+        return self.cut.batch
 
     def inputs(self, size: int, device: torch.device, alike: bool = False) -> dict[str, Any]:
         """Copies of the operands with `size` samples: all the first one if `alike`."""
+        batch, dims = self.batch, iter(self.cut.dims)
+        rows = [0 if alike else row % batch for row in range(size)]
 
         def resize(tensor: Tensor) -> Tensor:
             data = tensor.detach()
-            if data.ndim and len(data) == self.batch:
-                rows = torch.arange(size, device=data.device) % (1 if alike else self.batch)
-                return data[rows].to(device)
-            return data.to(device, copy=True)
+            if (dim := next(dims, None)) is None:
+                return data.to(device, copy=True)
+            samples: Tensor = data.unflatten(dim, (batch, -1))  # one may span several entries
+            index = torch.tensor(rows, device=data.device)
+            return samples.index_select(dim, index).flatten(dim, dim + 1).to(device)
 
-        return {name: map_tensors(resize, value) for name, value in self.operands.items()}
+        def refill(value: Any) -> Any:
+            if not self.cut.dims and is_list_of_samples(value) and len(value) == batch:
+                return type(value)(value[row] for row in rows)
+            return value
+
+        return {name: map_tensors(resize, refill(value)) for name, value in self.operands.items()}
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         return eval(self.code, dict(inputs))
+
+
+def is_list_of_samples(value: Any) -> bool:
+    """Whether it could be, as a detector's images and targets are."""
+    return type(value) in (list, tuple) and bool(tensors_in(value))
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -76,6 +104,8 @@ def parse_step(text: str, namespace: dict[str, Any]) -> Step:
         tree = ast.parse(text.strip(), mode="eval")
     except SyntaxError:
         raise ScaleError(f"{text!r} is not a Python expression: {_FORMS}") from None
+    if any(isinstance(node, ast.Await | ast.Yield | ast.YieldFrom) for node in ast.walk(tree)):
+        raise ScaleError(f"{text!r} has an await or a yield, which cannot be measured: {_FORMS}")
     splitter = _Splitter(namespace)
     if not splitter.runs_model(tree.body):
         splitter.evaluate_names(tree.body)
@@ -89,8 +119,13 @@ def parse_step(text: str, namespace: dict[str, Any]) -> Step:
     modules = tuple(dict.fromkeys(module for module in owners if module is not None))
     if any(nn.parameter.is_lazy(p) for module in modules for p in module.parameters()):
         raise ScaleError(f"{text!r} has lazy layers without weights yet: call the model once first")
-    code = compile(ast.fix_missing_locations(tree), "<%gpu scale>", "eval")
-    return Step(code, operands, modules, len(batched[0]))
+    ast.fix_missing_locations(tree)
+    code, first_call = (
+        compile(ast.Expression(node), "<%gpu scale>", "eval")
+        for node in (tree.body, splitter.calls[0])
+    )
+    cut = Cut(len(batched[0]))
+    return Step(code, first_call, operands, splitter.texts, batched[0], modules, cut)
 
 
 def _module_of(value: object) -> nn.Module | None:
@@ -112,6 +147,8 @@ class _Splitter(ast.NodeTransformer):
         self._namespace = namespace
         self.operands: dict[str, Any] = {}
         self.arguments: list[Tensor] = []  # those of the models' own calls, which set the batch
+        self.calls: list[Any] = []  # those calls, innermost first
+        self.texts: dict[str, str] = {}
 
     def runs_model(self, root: ast.AST) -> bool:
         return any(self._is_model_call(node) for node in ast.walk(root))
@@ -130,6 +167,7 @@ class _Splitter(ast.NodeTransformer):
         is_model_call, known = self._is_model_call(node), len(self.operands)
         self.generic_visit(node)
         if is_model_call:
+            self.calls.append(node)
             self.arguments += tensors_in(list(self.operands.values())[known:])
         return node
 
@@ -138,6 +176,7 @@ class _Splitter(ast.NodeTransformer):
         # A replicator would wait for other ranks, or spread the batch over other cards.
         name = f"operand_{len(self.operands)}"
         self.operands[name] = value.module if isinstance(value, _REPLICATORS) else value
+        self.texts[name] = ast.unparse(node)
         return ast.Name(name, ast.Load())
 
     def _is_model_call(self, node: ast.AST) -> bool:

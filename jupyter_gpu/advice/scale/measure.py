@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from jupyter_gpu.advice.scale.cutting import find_batch
 from jupyter_gpu.advice.scale.expression import ScaleError, Step, one_line, parse_step
 from jupyter_gpu.advice.scale.memory import MemoryModel, measure_memory
 from jupyter_gpu.advice.scale.optimizers import find_optimizer
@@ -33,6 +34,7 @@ class Scaling:
     gpu: dict[int, float]
     gpu_name: str | None
     notes: tuple[str, ...]
+    batch_note: str | None = None
 
     @property
     def break_even(self) -> int | None:
@@ -59,7 +61,6 @@ def measure(
     gpu = home if home.type == "cuda" else _default_gpu()
     optimizer = find_optimizer(list(namespace.values()), weights) if train else None
     state = list(optimizer.state.values()) if optimizer else []
-    sizes = _sizes(step.batch)
     notes: list[str] = []
     rates: dict[torch.device | None, dict[int, float]] = {}
 
@@ -69,6 +70,9 @@ def measure(
         cleanup.callback(guard.restore)
         if gpu is not None:
             cleanup.callback(_empty_cache, gpu)
+        progress("the batch's shape")
+        step, note = find_batch(step, home, train, guard)
+        sizes = _sizes(step.batch)
         with _explained(expression):
             memory = measure_memory(step, home, train, optimizer, guard, progress, gpu is not None)
             if memory is None and home != _CPU and _host_holds(step):
@@ -102,6 +106,7 @@ def measure(
         gpu=rates.get(gpu, {}),
         gpu_name=torch.cuda.get_device_name(gpu) if gpu else None,
         notes=tuple(notes),
+        batch_note=note,
     )
 
 

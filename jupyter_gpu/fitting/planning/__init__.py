@@ -33,6 +33,8 @@ from jupyter_gpu.fitting.planning.leftovers import note_failure
 from jupyter_gpu.fitting.planning.memory import Shortage, empty_cache, never_used, release
 from jupyter_gpu.fitting.planning.notices import (
     exhausted,
+    memory_of,
+    micro_batches,
     obstacle,
     ran_split,
     ran_whole,
@@ -74,6 +76,8 @@ __all__ = [
     "empty_cache",
     "exhausted",
     "is_over_budget",
+    "memory_of",
+    "micro_batches",
     "never_used",
     "note_failure",
     "obstacle",

@@ -28,7 +28,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from jupyter_gpu.fitting.planning import memory
 from jupyter_gpu.fitting.utils import errors, graph, host, internals, pytree
-from jupyter_gpu.fitting.utils.journal import say
+from jupyter_gpu.fitting.utils.journal import Say
 from jupyter_gpu.oom import classify, clear_frames
 
 _SHARE_OF_HOST = 0.25  # of its free memory
@@ -46,7 +46,7 @@ def note_failure(error: BaseException) -> None:
                     _unfinished[leaf.grad] = weakref.ref(leaf), internals.version(leaf.grad)
 
 
-def _clear_unfinished() -> None:
+def _clear_unfinished(say: Say) -> None:
     """Those that nobody has replaced, zeroed or added to since."""
     stale = [
         weight
@@ -58,13 +58,13 @@ def _clear_unfinished() -> None:
     for weight in stale:
         weight.grad = None
     if stale:
-        say("an earlier backward ran out of memory half way, so its gradients have been cleared.")
+        say("An earlier backward ran out of memory half way, so its gradients have been cleared.")
 
 
 class Leftovers:
     """Made as a cell starts."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Say) -> None:
         self._roots: list[weakref.ref[Tensor]] = []  # of the suspect graphs
         self._due, self.may_hold_memory = True, False
         error = _last_error()
@@ -77,7 +77,7 @@ class Leftovers:
             memory.empty_cache()  # or whatever comes first would pin the failed step's blocks
             self._roots = [weakref.ref(tensor) for tensor in _tensors_with_a_graph()]
             self.may_hold_memory = bool(self._roots)
-        _clear_unfinished()
+        _clear_unfinished(say)
 
     def free(self) -> int:
         """At the first OOM. Returns the bytes that came back, as far as they can be counted."""

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+import torch
+
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.planning.plans import (
     Checkpoint,
@@ -17,7 +21,8 @@ from jupyter_gpu.fitting.planning.plans import (
 from jupyter_gpu.fitting.planning.site import Site
 from jupyter_gpu.fitting.utils import host
 from jupyter_gpu.fitting.utils.errors import Reason, has_tag, operator_in
-from jupyter_gpu.fitting.utils.journal import Journal, Method, product
+from jupyter_gpu.fitting.utils.journal import Journal, unchanged
+from jupyter_gpu.fitting.utils.report import Method
 from jupyter_gpu.units import format_bytes
 
 _METHODS: dict[Strategy, Method] = {
@@ -28,7 +33,7 @@ _METHODS: dict[Strategy, Method] = {
 _COSTS: dict[Method, str] = {
     "split": "",
     "recompute": "its blocks run once more in the backward",
-    "offload": "its activations wait in host memory",
+    "offload": "its activations wait in system RAM",
 }
 _SMALLER = "Use smaller inputs, mixed precision or a smaller model."
 _ADVICE = {
@@ -58,38 +63,60 @@ def announce(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: b
     if call.within:
         return _announce_parts(journal, call.within)
     count, training = len(plan.chunks), call.settings.grad
-    head = f"batch {plan.batch_size}" if training else f"evaluation batch {plan.batch_size}"
-    head += ", as asked" if plan.size == site.asked else " does not fit"
-    if call.part_of:
-        head = f"{call.part_of} is not split, but its {call.name} is, for batch {plan.batch_size}"
-    how = product(plan.batch_size, count, plan.size)
+    batch = f"{'A' if training else 'An evaluation'} batch of {plan.batch_size}"
+    too_large = f"{batch} does not fit in {memory_of(call.devices())}"
+    chunks = micro_batches(plan.batch_size, count, plan.size)
     if count == 1:
-        how = f"{call.name} is recomputed in the backward"
+        text = f"{too_large}, so {call.name} is recomputed in the backward"
+    elif call.part_of:
+        text = (
+            f"{call.part_of} is not split, but its {call.name} is: {batch.lower()} runs as {chunks}"
+        )
+    elif plan.size == site.asked:
+        text = f"{batch} runs as {chunks}, as asked"
+    else:
+        text = f"{too_large}, so it runs as {chunks}"
     if cost := _COSTS[_method(plan)]:
-        how += f", and {cost}"
+        text += f", and {cost}"
+    text += "."
     if count == 1 or not plan.spec.batchnorm:
-        how += ", same gradient" if training else ", same outputs"
-        how += " but for the random draws" if drew and count > 1 else ""
-    return journal.tell((id(site), plan.strategy), f"{head}: {how}", count)
+        text += f" {_result(training, drew and count > 1)}"
+    return journal.tell((id(site), plan.strategy), text, count)
+
+
+def micro_batches(batch: int, count: int, size: int) -> str:
+    return f"{count} micro-batches of {'' if count * size == batch else 'at most '}{size}"
+
+
+def memory_of(devices: Iterable[torch.device]) -> str:
+    return "GPU memory" if any(device.type != "cpu" for device in devices) else "memory"
+
+
+def _result(training: bool, redrawn: bool) -> str:
+    text = unchanged(training)
+    return f"{text[:-1]}, but for the random draws." if redrawn else text
 
 
 def _announce_parts(journal: Journal, model: str) -> None:
-    how = "its parts are split where they can be, and the rest is paged"
-    journal.tell(model, f"{model} has hooks or an iterator, and must run once: {how}")
+    journal.tell(
+        model,
+        f"{model} has hooks or an iterator, and must run once for each batch. To save memory, its "
+        "parts are split where they can be, and the rest waits in system RAM.",
+    )
 
 
 def ran_whole(journal: Journal, call: Call, plan: Paged | Tiled | Checkpoint | Offload) -> None:
     method, training = _method(plan), call.settings.grad
     journal.ran(call.name, training, method)
-    head = f"{call.name} is not split, since {plan.why}"
+    head = f"{call.name} is not split into micro-batches, since {plan.why}."
+    memory = memory_of(call.devices())
     if call.within:
         _announce_parts(journal, call.within)
     if isinstance(plan, Tiled):
-        same = "same gradient" if training else "same outputs"
         return journal.tell(
             (call.name, "tiles"),
-            f"the logits of {call.name} do not fit: "
-            f"they are computed a few tokens at a time, {same}",
+            f"The logits of {call.name} do not fit in {memory}, so they are computed a few tokens "
+            f"at a time. {unchanged(training)}",
         )
     if isinstance(plan, Checkpoint) and plan.trial:
         return None
@@ -102,7 +129,7 @@ def ran_whole(journal: Journal, call: Call, plan: Paged | Tiled | Checkpoint | O
         cost = "each call runs once more in the backward"
     if redrawn := isinstance(plan, Checkpoint) and call.has_cudnn_dropout():
         journal.differs("random draws")
-    text = f"{head}: {cost}, same gradient" + " but for the random draws" * redrawn
+    text = f"{head} To fit in {memory}, {cost}. {_result(True, redrawn)}"
     return journal.tell((call.name, training), text, 4 ** list(_COSTS).index(method))
 
 

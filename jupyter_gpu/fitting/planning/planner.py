@@ -71,7 +71,7 @@ class Planner:
         self.micro_batch, self.exact = micro_batch, exact
         self._budget, self._remembered = budget, remembered
         self._sites: dict[Hashable, Site] = {}
-        self.leftovers, self.prover = Leftovers(), Prover(exact, pager, journal)
+        self.leftovers, self.prover = Leftovers(journal.say), Prover(exact, pager, journal)
 
     def site(self, call: Call) -> Site:
         sites = call.anatomy.sites

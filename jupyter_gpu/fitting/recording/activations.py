@@ -75,7 +75,7 @@ class Activations:
     def _warn_of_kept_graphs(self, calls: list[ModelCall]) -> None:
         if sum(entry.in_eval for entry in calls) > 2:
             text = (
-                "evaluation keeps its graphs. Run it under `with torch.no_grad():` to save memory."
+                "Evaluation keeps its graphs. Run it under `with torch.no_grad():` to save memory."
             )
             self._context.journal.tell("no_grad", text)
 

@@ -22,9 +22,9 @@ from jupyter_gpu.fitting.recovery import redo
 from jupyter_gpu.fitting.runner import MOST_ATTEMPTS, Runner
 from jupyter_gpu.fitting.utils import graph, host, internals, modes
 from jupyter_gpu.fitting.utils.errors import forget, has_tag, is_oom, mark_unrecoverable, reason_of
-from jupyter_gpu.fitting.utils.journal import Where
 from jupyter_gpu.fitting.utils.logs import log
 from jupyter_gpu.fitting.utils.placeholder import Lazy
+from jupyter_gpu.fitting.utils.report import Where
 from jupyter_gpu.oom import clear_frames
 
 _T = TypeVar("_T")

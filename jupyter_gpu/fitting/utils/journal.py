@@ -5,107 +5,41 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal
 
 from jupyter_gpu.fitting.utils.errors import has_tag, tag
 from jupyter_gpu.fitting.utils.logs import log
+from jupyter_gpu.fitting.utils.report import Memory, Method, Oom, Report, Size, Where
 from jupyter_gpu.units import format_bytes
 
-Where = Literal["forward", "loss", "backward", "optimizer", "cell"]
-Method = Literal["split", "parts", "recompute", "offload", "rerun"]
+Say = Callable[[str], None]
 
-
-@dataclass(frozen=True)
-class Oom:
-    step: int  # the backward that it came before or in, from 1
-    where: Where
-    model: str | None
-
-
-@dataclass(frozen=True)
-class Size:
-    """One way in which a model was run, other than plainly."""
-
-    model: str
-    training: bool  # whether gradients were on
-    batch: int | None
-    micro_batches: int
-    micro_batch: int | None
-    method: Method
-    calls: int
-
-
-@dataclass(frozen=True)
-class Report:
-    """What `fit.report` and `%fitbatch` tell. docs/fitbatch.md describes the fields."""
-
-    steps: int
-    ooms: tuple[Oom, ...]
-    sizes: tuple[Size, ...]
-    differences: tuple[str, ...]  # ways in which the result is not the plain cell's
-    refusal: str | None
-    paged_bytes: int = 0  # sent to host memory
-
-    @property
-    def exact(self) -> bool:
-        """Whether every step that was taken had the whole batch's gradient, up to rounding."""
-        return not self.differences
-
-    def __str__(self) -> str:
-        result = "exact" if self.exact else f"not exact ({', '.join(self.differences)})"
-        ooms = _many(len(self.ooms), "out-of-memory error")
-        result = "refused" if self.refusal else result
-        lines = [f"{_many(self.steps, 'step')}, {ooms}. Result: {result}."]
-        for oom in self.ooms:
-            lines.append(f"  OOM at step {oom.step}, in the {oom.where}")
-            lines[-1] += f" of {oom.model}" if oom.model else ""
-        for size in self.sizes:
-            how = _HOW[size.method]
-            if size.micro_batch:
-                chunks = product(size.batch or 0, size.micro_batches, size.micro_batch)
-                how = f"batch {size.batch} as {chunks}{how}"
-            phase = "training" if size.training else "evaluation"
-            lines.append(
-                f"  {size.model}, {phase}: {how.lstrip(', ')} ({_many(size.calls, 'call')})"
-            )
-        if self.paged_bytes:
-            lines.append(f"  Paging sent {format_bytes(self.paged_bytes)} to host memory in all.")
-        elif not self.sizes and not self.refusal:
-            lines.append("  Everything fit, so nothing was split.")
-        return "\n".join([*lines, self.refusal] if self.refusal else lines)
-
-
-_HOW = {
-    "split": "",
-    "recompute": ", blocks recomputed",
-    "offload": ", paged to host memory",
-    "rerun": ", by running the cell again",
-}
 DIFFERENCES = {
-    "BatchNorm": "BatchNorm now normalizes each micro-batch by itself, so the gradient differs "
-    "from the whole batch's. Use --exact to keep it as it was.",
-    "random draws": "random draws (dropout, noise) are no longer those of a plain run with the "
-    "same seed. Their distribution is the same.",
-    "a forward that was redone": "the forward of this step had to be redone with other random "
-    "draws or BatchNorm groups. Its outputs were updated in place, but values taken from them "
-    "before the backward belong to the first try.",
+    "BatchNorm": "The result changes: BatchNorm now normalizes each micro-batch by itself, so the "
+    "gradient differs from the whole batch's. Use --exact to keep it as it was.",
+    "random draws": "The random draws (dropout, noise) are no longer those of a plain run with "
+    "the same seed. Their distribution is the same. Use --exact to keep them as they were.",
+    "a forward that was redone": "The result changes: this step's forward had to be redone with "
+    "other random draws or BatchNorm groups. Its outputs were updated in place, but values taken "
+    "from them before the backward belong to the first try.",
 }
 
 
-def product(batch: int, count: int, size: int) -> str:
-    return f"{count} × {size}" if count * size == batch else f"{count} × at most {size}"
+def to_stderr(text: str) -> None:
+    print(f"%%fitbatch: {text}", file=sys.stderr, flush=True)
 
 
-def _many(count: int, thing: str) -> str:
-    return f"{count} {thing}{'' if count == 1 else 's'}"
+def unchanged(training: bool) -> str:
+    """The sentence that ends a notice whose method leaves the result alone."""
+    return f"You get the same {'gradient' if training else 'outputs'} as with enough memory."
 
 
 class Journal:
     """Collects the report, and holds each notice back until its step has settled."""
 
-    def __init__(self, on_oom: Callable[[], object] | None = None) -> None:
+    def __init__(self, on_oom: Callable[[], object] | None = None, say: Say = to_stderr) -> None:
+        self.say = say
         self.steps = 0
+        self.memory = Memory()
         self.inexact_runs = self.paged_bytes = 0
         self._paging: dict[Hashable, str] = {}  # why calls of the running step are paged
         self._steps_paged = self._steps_unexplained = 0  # in a row
@@ -162,26 +96,27 @@ class Journal:
         """
         self.paged_bytes += size
         self._steps_paged = self._steps_paged + 1 if size else 0
-        same = "same gradient" if training else "same outputs"
-        cost = f"each step pages {format_bytes(size)} to host memory and back, {same}"
+        cost = f"Each step moves {format_bytes(size)} to system RAM and back, which takes time."
+        cost += f" {unchanged(training)}"
         for topic, why in self._paging.items():
             if size or topic not in self._told:
-                self.tell(topic, f"{why}: {cost if size else 'it runs whole'}", 1 + bool(size))
+                self.tell(topic, f"{why} {cost if size else 'It runs whole.'}", 1 + bool(size))
         self._steps_unexplained = self._steps_unexplained + 1 if size and not self._paging else 0
         if self._steps_unexplained > 3:
-            self.tell("paging", f"memory is short: {cost}")
+            self.tell("paging", f"Memory is short. {cost}")
         self._paging.clear()
         is_due = self._steps_paged > 2 and self._steps_paged.bit_count() == 1
         if is_due and self.growth and (cause := self.growth()):
-            self.tell("growth", cause)
+            self.tell("growth", cause[0].upper() + cause[1:])
 
     def paging_ended(self, total: int, state: int, stranded: int) -> None:
         self.paged_bytes = total
         if total and not (self._told or self.waiting):
-            self.tell("paging", f"memory ran out: {format_bytes(total)} were paged to host memory")
+            text = f"Memory ran out, so {format_bytes(total)} waited in system RAM for a while."
+            self.tell("paging", f"{text} That does not change the result.")
         if state:
-            text = f"the optimizer's state ({format_bytes(state)}) does not fit beside the model, "
-            self.tell("state", text + "and stays in host memory. It can still step and be saved.")
+            text = f"The optimizer's state ({format_bytes(state)}) does not fit beside the model, "
+            self.tell("state", text + "and stays in system RAM. It can still step and be saved.")
         if stranded:
             text = f"{format_bytes(stranded)} of the cell's tensors do not fit on the device, "
             self.tell("stranded", text + "and are CPU tensors now. `%gpu vars` shows which.")
@@ -190,7 +125,7 @@ class Journal:
         while self.waiting:
             topic = next(iter(self.waiting))
             self._told[topic], text = self.waiting.pop(topic)
-            say(text)
+            self.say(text)
 
     def report(self) -> Report:
         sizes = tuple(Size(*key, calls) for key, calls in self._sizes.items())
@@ -201,8 +136,5 @@ class Journal:
             tuple(self._differences),
             self.refusal,
             self.paged_bytes,
+            self.memory,
         )
-
-
-def say(text: str) -> None:
-    print(f"%%fitbatch: {text}", file=sys.stderr, flush=True)

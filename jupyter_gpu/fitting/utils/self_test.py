@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -117,7 +118,8 @@ def _checks(backward: bool) -> list[Callable[[], bool]]:
 @functools.cache
 def of_forward() -> str | None:
     """What this PyTorch does differently, or None if the private APIs behave."""
-    return _fault(backward=False)
+    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes, hooks or traces
+        return thread.submit(_fault, backward=False).result()
 
 
 @functools.cache

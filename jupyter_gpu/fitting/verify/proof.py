@@ -147,13 +147,13 @@ def _as_a_verdict() -> Iterator[None]:
         raise CannotSplit(why_it_failed(error)) from None
 
 
-def prove(call: Call, hollowing: Hollowing) -> Proof:
+def prove(call: Call, hollowing: Hollowing, only: InDims | None = None) -> Proof:
     """Raises CannotSplit, with the reason of the guess that got furthest."""
     leaves = call.inputs()
     extra = (None,) * (len(leaves) - len(call.leaves))
     ragged = batching.ragged_dims(call.spec, call.leaves)
     regular = (in_dims.dims for in_dims in batching.likely_in_dims(call.leaves))
-    guesses = [InDims(dims + extra) for dims in (*regular, *ragged)]
+    guesses = [InDims(dims + extra) for dims in ([only.dims] if only else (*regular, *ragged))]
     if not guesses:
         raise CannotSplit("its arguments have no batch dimension")
     with _as_a_verdict():

@@ -1,0 +1,121 @@
+"""Waits for a cell's first model call, at next to no cost and without importing torch.
+
+For as long as the cell runs, the ways into a model are patched. The first call through one takes
+the patches back, wakes the engine, and goes in again by whatever the engine has put there. A
+library that the cell itself imports is patched as soon as it has loaded.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from threading import get_ident
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from jupyter_gpu.patching import Patch
+
+
+class _Door(NamedTuple):
+    owner: str
+    name: str
+    wakes: bool = True
+
+
+_DOORS = {
+    "torch.nn.modules.module": _Door("Module", "__call__"),
+    "transformers.generation.utils": _Door("GenerationMixin", "generate"),
+    # A `with` block that began before the engine woke must still end through the engine's patch.
+    "torch.autograd.grad_mode": _Door("inference_mode", "__exit__", wakes=False),
+}
+_held = 0
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Model calls within it wake nothing."""
+    global _held
+    _held += 1
+    try:
+        yield
+    finally:
+        _held -= 1
+
+
+class Standby:
+    """From `start` to `stop`, calls `wake` once, before the first model call on this thread."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+        self._home = os.getpid(), get_ident()
+        self._patches: list[Patch] = []
+        self._unloaded: set[str] = set()
+        self._is_waiting = self.has_woken = False
+
+    def start(self) -> None:
+        self._is_waiting = True
+        for name in _DOORS:
+            if name in sys.modules:
+                self._patch(sys.modules[name])
+            else:
+                self._unloaded.add(name)
+        if self._unloaded:
+            sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        self._is_waiting = False
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        while self._patches:
+            self._patches.pop().take_back()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in self._unloaded:
+            return None
+        self._unloaded.remove(name)
+        spec = importlib.util.find_spec(name)
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_patch(module: ModuleType) -> None:
+                once.take_back()
+                load(module)
+                if self._is_waiting:
+                    self._patch(module)
+
+            once = Patch(spec.loader, "exec_module", load_and_patch)
+            once.apply()
+        return spec
+
+    def _patch(self, module: ModuleType) -> None:
+        door = _DOORS[module.__name__]
+        owner = getattr(module, door.owner, None)
+        if (original := getattr(owner, door.name, None)) is None:
+            return
+
+        @functools.wraps(original)
+        def enter(*args: Any, **kwargs: Any) -> Any:
+            if sys.modules["torch"].compiler.is_compiling():
+                return original(*args, **kwargs)
+            if door.wakes and self._may_wake():
+                self.stop()
+                self.has_woken = True
+                self._wake()
+            elif door.wakes or not self.has_woken or getattr(owner, door.name) is enter:
+                return original(*args, **kwargs)
+            return getattr(owner, door.name)(*args, **kwargs)
+
+        self._patches.append(Patch(owner, door.name, enter))
+        self._patches[-1].apply()
+
+    def _may_wake(self) -> bool:
+        """Not in a DataLoader's worker, nor where the cell has started an engine of its own."""
+        if _held or not self._is_waiting or self._home != (os.getpid(), get_ident()):
+            return False
+        engine = sys.modules.get("jupyter_gpu.fitting")
+        return not (engine and engine.is_running())
