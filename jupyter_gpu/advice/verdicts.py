@@ -54,7 +54,7 @@ def verdict(evidence: Evidence) -> str | None:
 def not_used(e: Evidence) -> str | None:
     if e.hidden:
         return "The GPU was not used: CUDA_VISIBLE_DEVICES hides every card from this kernel."
-    if e.only_torch and e.model >= 0.5 and not e.torch_on_gpu and (e.mean or 0) > 8:
+    if e.only_torch and e.model >= 0.5 > e.loader and not e.torch_on_gpu and (e.mean or 0) > 8:
         return (
             f"The GPU was not used by torch, which holds nothing on it: its {e.mean:.0f}% come "
             "from other work. " + _where_is_the_model(e)

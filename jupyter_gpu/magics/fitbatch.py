@@ -23,6 +23,7 @@ from jupyter_gpu.monitor.snapshot import free_before_spilling
 from jupyter_gpu.oom import is_out_of_memory
 from jupyter_gpu.units import parse_amount
 from jupyter_gpu.views.answer import Answer
+from jupyter_gpu.views.keeping import request
 
 if TYPE_CHECKING:
     from jupyter_gpu.fitting import Engine
@@ -125,12 +126,14 @@ class _Magics:
                 f"%fitbatch: {word!r} is not an option: use on or off. To protect one cell, "
                 "start it with %%fitbatch."
             )
+        elif self._last and not request(self._extension.shell):  # a terminal, or %%capture
+            print(self._last.report)
         elif self._last:
             from jupyter_gpu.views.report import answer
 
             display(answer(self._last.report))
         else:
-            display(Answer("No %%fitbatch cell has run yet."))
+            print("No %%fitbatch cell has run yet.")
 
     def follow_settings(self) -> None:
         value = self._extension.settings.fitbatch

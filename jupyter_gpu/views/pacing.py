@@ -12,7 +12,7 @@ from __future__ import annotations
 _BRISK_UNTIL_S = 90  # an update a second
 _STEADY_UNTIL_S = 240  # an update every two
 _AGE_PER_MESSAGE = 150  # after that, a message buys a wait of this fraction of the view's age
-_LONGEST_PER_MESSAGE_S = 140
+_LONGEST_PER_MESSAGE_S = 118
 _RESERVE = 120  # messages
 _S_PER_RESERVED = 1800  # in which it gets one back
 

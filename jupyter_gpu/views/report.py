@@ -12,7 +12,7 @@ _MOST_OOMS = 3
 _METHODS = {
     "split": "",
     "recompute": "recomputed in the backward",
-    "offload": "partly kept in system RAM",
+    "offload": "partly kept in host memory",
     "rerun": "the cell's own accumulation",
 }
 
@@ -44,7 +44,7 @@ def answer(report: Report) -> Answer:
         _headline(report),
         Table(columns, list(map(_row, report.sizes)), words=(0, 1, 3)) if report.sizes else None,
         _ooms(report.ooms) if report.ooms else None,
-        f"In all, {format_bytes(report.paged_bytes)} went to system RAM and back."
+        f"In all, {format_bytes(report.paged_bytes)} went to host memory and back."
         if report.paged_bytes
         else None,
         where if total else None,

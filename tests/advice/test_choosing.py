@@ -86,3 +86,14 @@ def test_under_mig_it_takes_one_slice(cards):
 def test_it_chooses_even_where_nothing_can_be_locked(cards, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     assert use() == [2]
+
+
+def test_a_claimed_card_with_room_beats_a_full_one(cards, monkeypatch):
+    cards.load("t4", copies=2).set(0, used_mib=14700)
+    notebooks = [choosing._State(), choosing._State()]
+    for state in notebooks:
+        monkeypatch.setattr(choosing, "_state", state)
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        choice = choosing.use(read_gpus())
+        assert choice.chosen[0].gpu.index == 1
+    assert choice.also_claimed

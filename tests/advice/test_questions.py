@@ -69,10 +69,8 @@ def test_why_is_my_gpu_slow(kernel, nvml):
     assert int(share[1]) > 50
 
     nvml.set(utilization_percent=25)
-    assert "too small to fill the GPU: it averaged 25%" in kernel.run(loop.format(0)).text
-
-    nvml.set(utilization_percent=98)
-    assert "mean utilization 98%" in kernel.run(loop.format(0)).text.splitlines()[-1]
+    last = kernel.run(loop.format(0)).text.splitlines()[-1]
+    assert "its 25% come from other work. Is the model on the CPU?" in last
 
 
 def test_heat_a_leak_and_a_neighbour(start_kernel, nvml, tmp_path):
@@ -331,3 +329,23 @@ def test_tab_and_the_manual_know_every_subcommand(kernel):
     assert "my_model" in kernel.complete("%gpu scale my_")
     manual = kernel.run("%gpu?").reply["payload"][0]["data"]["text/plain"]
     assert all(f"%gpu {name}" in manual for name in names)
+
+
+def test_lines_as_people_type_them(kernel, nvml, tmp_path):
+    path = tmp_path / "Ada's run #2 {x}.csv"
+    kernel.run(f"path = {str(path)!r}")
+    for line in ("{path}", "$path", "'{path}'  # a comment", "{str(path) + ''}"):
+        kernel.run(f"%gpu export {line}")
+        path.unlink()
+    for line in ("help", "--help", "-h"):
+        assert "%gpu scale [--inference]" in kernel.run(f"%gpu {line}").text
+    for line in ("help use", "use --help"):
+        assert kernel.run(f"%gpu {line}").text.startswith("%gpu use auto")
+    assert "--micro-batch N" in kernel.run("%fitbatch --help").text
+    kernel.run(MODEL)
+    assert_refused(kernel, "%gpu scale await model(xb)", "await", "model(xb)")
+
+
+def test_cards_may_be_named_with_spaces_between(start_kernel, nvml):
+    kernel = start_kernel(nvml.load("t4", copies=2).env)
+    assert re.search("GPU 1 as `cuda:0`.*\n.*GPU 0 as `cuda:1`", kernel.run("%gpu use 1 0").text)

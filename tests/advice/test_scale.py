@@ -246,3 +246,49 @@ def test_bad_expressions_get_one_line(expression, message):
 )
 def test_break_even(gpu, expected):
     assert break_even({1: 10, 2: 10, 4: 10, 8: 10}, gpu) == expected
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda first: nn.LSTM(16, 32, batch_first=first),
+        lambda first: nn.TransformerEncoderLayer(16, 2, 32, batch_first=first),
+    ],
+    ids=["lstm", "transformer"],
+)
+@pytest.mark.parametrize("batch", [1, 6, 40])
+def test_the_batch_of_a_time_major_model_is_its_second_dimension(build, batch):
+    def scaled(first):
+        x = torch.randn(batch, 40, 16) if first else torch.randn(40, batch, 16)
+        return measure("model(x)", {"model": build(first), "x": x}, timed=False)
+
+    found, expected = scaled(False), scaled(True)
+    assert (found.batch, found.batch_note) == (batch, "The batch is dimension 1 of `x`.")
+    assert (expected.batch, expected.batch_note) == (batch, None)
+    assert found.memory.peak(64) == pytest.approx(expected.memory.peak(64), rel=0.15)
+
+
+def test_a_loss_that_mixes_samples_leaves_the_model_s_proof():
+    names = {"model": nn.GRU(4, 8), "x": torch.randn(9, 5, 4), "cdist": torch.pdist}
+    found = measure("cdist(model(x)[0][-1]).sum()", names, timed=False)
+    assert (found.batch, found.batch_note) == (5, "The batch is dimension 1 of `x`.")
+
+
+def test_class_weights_and_flattened_targets_are_told_from_the_batch():
+    names = {"model": nn.Linear(8, 4), "F": F, "w": torch.rand(4), "y": torch.randint(4, (4, 6))}
+    names["x"] = torch.randn(4, 6, 8)
+    found = measure("F.cross_entropy(model(x).view(-1, 4), y.view(-1), w)", names, timed=False)
+    assert (found.batch, found.batch_note) == (4, None)
+
+
+def test_a_detector_s_batch_is_its_list_of_images():
+    from torchvision.models import detection
+
+    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+        weights=None, weights_backbone=None, num_classes=2, min_size=64, max_size=64
+    )
+    target = {"boxes": torch.tensor([[2.0, 2, 30, 30]] * 3), "labels": torch.ones(3).long()}
+    names = {"model": model, "images": [torch.rand(3, 64, 64)] * 2, "targets": [target] * 2}
+    found = measure("model(images, targets)", names, timed=False)
+    assert found.batch == 2 and "the items of `images`" in found.batch_note
+    assert found.memory.per_sample > 0

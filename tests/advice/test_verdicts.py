@@ -104,3 +104,10 @@ def test_a_leak_is_told_beside_another_verdict_unless_it_may_be_someone_elses():
     assert "\n" not in both
     theirs = replace(HEALTHY, memory=LEAK, torch_on_gpu=False, tenants=(US, other(8 * GIB)))
     assert "grew" not in verdict(theirs)
+
+
+def test_another_process_s_load_is_not_taken_for_small_steps():
+    beside = replace(HEALTHY, utilization=at(30), utilization_before=30, tenants=(US, other(2**29)))
+    for changes in ({}, {"torch_on_gpu": False, "only_torch": True, "tenants": ()}):
+        text = verdict(replace(beside, **changes))
+        assert "Is the model on the CPU?" in text and "too small" not in text

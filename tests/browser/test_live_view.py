@@ -1,5 +1,6 @@
 """The live view in real JupyterLab and Notebook, in Chromium."""
 
+import base64
 import json
 import re
 import shutil
@@ -22,6 +23,16 @@ LOAD = "%load_ext jupyter_gpu\nimport os, time\nfrom pathlib import Path"
 WAIT = "while not os.path.exists({!r}): time.sleep(0.02)"
 PICTURE = ".jupyter-gpu-picture img"
 MEMORY_LINE = '.jupyter-gpu-chart path.line[style*="stroke: rgb(53, 132, 228)"]'
+
+AGE = "from jupyter_gpu.monitor import clock\nclock.now = lambda: time.time() + 36000"
+REDRAWS = """%%gpu
+from IPython.display import HTML, clear_output
+while not os.path.exists({gate!r}):
+    display(HTML('<div class="loss-plot">plot</div>'))
+    print("epoch")
+    clear_output(wait=True)
+    time.sleep(0.3)
+"""
 
 # Twelve hours pass in ten seconds, with a sample for every few of the night's seconds.
 NIGHT = """%%gpu
@@ -83,8 +94,18 @@ def busy(tab, server, app, *cells, url=""):
 
 def expect_picture(output):
     expect(output.locator(PICTURE)).to_be_visible()
-    expect(output.locator(PICTURE)).to_have_js_property("naturalWidth", 880)
+    wait_until(lambda: output.locator(PICTURE).evaluate("image => image.naturalWidth"))
     expect(output).to_contain_text("peak memory")
+
+
+def drawing(output):
+    return base64.b64decode(output.locator(PICTURE).get_attribute("src").split(",")[1]).decode()
+
+
+def reload(notebook):
+    notebook.page.on("dialog", lambda dialog: dialog.accept())
+    notebook.page.reload()
+    notebook.wait_for_kernel(status="")
 
 
 def expect_line_to_rise(output, card):
@@ -121,13 +142,33 @@ def test_the_line_moves_and_a_reopened_notebook_shows_the_picture(tab, server, c
     reopened.shut_down()
 
 
-def test_watch_draws_above_while_a_later_cell_runs(tab, server, card, gate):
-    notebook = busy(tab, server, "lab", "%gpu watch", WAIT.format(str(gate)))
+@in_both
+def test_watch_draws_above_while_a_later_cell_runs(tab, server, card, gate, app):
+    notebook = busy(tab, server, app, "%gpu watch", WAIT.format(str(gate)))
     expect_line_to_rise(notebook.output(1), card)
     expect(notebook.output(1).locator(".bqplot")).to_contain_text("[3]")
     gate.touch()
     notebook.finish()
     expect_picture(notebook.output(1))
+
+    notebook.save()
+    reload(notebook)
+    for _ in range(2):  # the second run erases the output that the view has moved to
+        gate.unlink()
+        notebook.start(2)
+        expect_line_to_rise(notebook.output(2), card)
+        assert "widget-view" not in json.dumps(notebook.save())
+        gate.touch()
+        notebook.finish()
+        expect_picture(notebook.output(2))
+    before, after = (cell.outputs[0].data["text/plain"] for cell in notebook.save().cells[1:3])
+    assert "went on in another cell" in before and after.startswith("Up to cell [5]: ")
+    for index, code in enumerate(["pass", "%gpu watch --stop"], 3):
+        notebook.append(code)
+        notebook.run(index)
+    expect(notebook.output(2)).to_contain_text("Up to cell [7]")
+    assert "[5–7]" in drawing(notebook.output(4)) or "[6–7]" in drawing(notebook.output(4))
+    expect_picture(notebook.output(4))
     notebook.shut_down()
 
 
@@ -157,17 +198,101 @@ def test_every_epoch_is_there_after_a_night_offline(tab, server, gate, tmp_path,
 def test_a_reload_in_mid_cell_ends_with_the_summary(tab, server, card, gate, app):
     notebook = busy(tab, server, app, "pass", f"%%gpu\n{WAIT.format(str(gate))}")
     expect(notebook.output(2).locator(MEMORY_LINE)).to_be_attached()
-    notebook.save()
+    assert "widget-view" not in json.dumps(notebook.save())
     tab.on("dialog", lambda dialog: dialog.accept())
-    tab.reload()
-    expect(notebook.cell(2)).to_contain_text("%%gpu")
+    url = tab.url
+    tab.goto("about:blank")
+    tab.wait_for_timeout(2500)  # for the kernel to learn of it
+    tab.goto(url)
+    expect(notebook.output(2)).to_contain_text("saved while a cell was running")
+    expect(notebook.output(2).get_by_role("link")).to_have_attribute("href", "/jupyter-gpu")
     gate.touch()
-    expect(notebook.output(2)).to_contain_text("peak memory")
-    expect(notebook.output(2).locator(MEMORY_LINE)).to_be_attached()
-    notebook.wait_for_kernel()
-    notebook.run(2)
-    expect_picture(notebook.output(2))
+    notebook.wait_for_kernel(status="")
+    notebook.run(1)
+    expect_picture(notebook.output(1))
     notebook.shut_down()
+
+
+@in_both
+def test_an_old_view_stays_live_and_shows_a_pause_whole(tab, server, card, gate, app):
+    notebook = busy(tab, server, app, f"%%gpu --max-temp 80\n{AGE}\n{WAIT.format(str(gate))}")
+    output = notebook.output(1)
+    expect(output).to_contain_text("10 h")
+    expect_line_to_rise(output, card)  # unwatched, its next update would be minutes away
+    try:
+        for degrees in (91, 84):
+            card.set(temperature_c=degrees)
+            line = output.get_by_text(f"Paused: GPU 0 is at {degrees} °C, resuming at 75 °C")
+            expect(line).to_be_in_viewport(ratio=1)
+    finally:
+        card.set(temperature_c=40)
+    expect(output).not_to_contain_text("Paused:")
+    gate.touch()
+    notebook.finish()
+    notebook.shut_down()
+
+
+@in_both
+def test_a_loop_that_redraws_its_plot_keeps_both(tab, server, card, gate, app):
+    notebook = busy(tab, server, app, REDRAWS.format(gate=str(gate)))
+    output = notebook.output(1)
+    expect(output).to_contain_text("epoch")
+    for gib in (5, 7):
+        card.set(used_mib=gib * 1024)
+        wait_until(lambda gib=gib: f"{gib}.0 / 15.0 GiB" in drawing(output))
+    gate.touch()
+    notebook.finish()
+    expect_picture(output)
+    expect(output).to_contain_text("epoch")
+    expect(output.locator(".loss-plot")).to_have_count(1)
+    assert len(notebook.save().cells[1].outputs) == 3
+    notebook.shut_down()
+
+
+@in_both
+def test_links_lead_to_the_page_and_ps_follows_a_rename(tab, server, card, gate, app):
+    notebook = busy(tab, server, app, "%gpu\nos.getpid()", f"%%gpu\n{WAIT.format(str(gate))}")
+    for index in (1, 2):
+        with tab.context.expect_page() as opened:
+            notebook.output(index).get_by_role("link", name="live page").click()
+        expect(opened.value.locator("h2")).to_contain_text("Tesla T4")
+        opened.value.close()
+    pid = int(notebook.output(1).inner_text().split()[-1])
+    card.set(processes=[{"pid": pid, "type": "C", "used_mib": 64}])
+    tab.evaluate("name => jupyterapp.shell.currentWidget.context.rename(name)", f"new-{app}.ipynb")
+    news = next((server.root.parent / "runtime").glob("jupyter_gpu-*.json"))
+    wait_until(lambda: f"new-{app}.ipynb" in news.read_text())
+    gate.touch()
+    notebook.finish()
+    notebook.append("%gpu ps")
+    notebook.run(3)
+    expect(notebook.output(3)).to_contain_text(f"new-{app}.ipynb (this kernel)")
+    notebook.shut_down()
+
+
+@in_both
+def test_eight_cards_in_a_narrow_window(tab, server, card, gate, app):
+    card.load("h100-load", copies=8)
+    try:
+        notebook = busy(tab, server, app, "%gpu", f"%%gpu\n{WAIT.format(str(gate))}")
+        tab.set_viewport_size({"width": 700, "height": 1400})
+        output = notebook.output(2)
+        curves = output.locator(".bqplot .svg-figure")
+        wait_until(lambda: 140 <= curves.bounding_box()["width"] < 400, "curves of a fair width")
+        expect(curves).to_be_in_viewport(ratio=0.99)
+        gate.touch()
+        notebook.finish()
+        # Without a viewBox, text is drawn at its own size however narrow the image is.
+        assert "viewBox" not in drawing(output).partition(">")[0]
+        box = output.locator(PICTURE).bounding_box()
+        assert box["width"] < 700 and box["height"] > 400
+        if app == "lab":
+            notebook.command("application:toggle-left-area")
+        heading = notebook.output(1).get_by_role("columnheader", name="Utilization")
+        expect(heading).to_be_in_viewport(ratio=1)
+        notebook.shut_down()
+    finally:
+        card.load("t4")
 
 
 @in_both

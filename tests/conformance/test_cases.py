@@ -112,7 +112,7 @@ def test_a_notebook_from_the_field_is_right(server, case):
 def test_a_notebook_on_a_library_stays_on_the_card(server, case):
     run = assert_right(server, case, "half")
     assert not run["paged"], run["shown"]
-    assert REMEDIES.get(case.stem, "does not fit: ") in run["shown"]
+    assert REMEDIES.get(case.stem, ", so it runs as ") in run["shown"]
 
 
 @pytest.mark.card

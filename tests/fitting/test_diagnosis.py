@@ -275,7 +275,7 @@ def test_a_refusal_in_a_kernel_needs_no_restart(start_kernel):
     assert "out.repeat(1000, 100)" in run.traceback
     assert run.stderr.count(CANNOT) == 1
     assert kernel.value("capped.live() - base") < SLACK
-    assert CANNOT in kernel.run("%fitbatch").stdout
+    assert CANNOT in kernel.run("%fitbatch").text
     run = kernel.run("%%fitbatch\ncapped.cap(base + 2**20)\njob.run().distance(plain)")
     assert float(run.result) < ROUNDING
-    assert "batch 32 does not fit" in run.stderr
+    assert "batch of 32 does not fit" in run.text

@@ -71,7 +71,9 @@ def test_the_size_that_fitted_is_kept_for_the_next_call(capsys):
     got, report = under_pressure(write)
     assert got == [write().tolist()] * 2
     assert len(report.ooms) == 1 and not report.paged_bytes
-    assert "12 prompts do not fit: 2 × 6, same tokens" in capsys.readouterr().err
+    assert (
+        "so they run as 2 micro-batches of 6. You get the same tokens." in capsys.readouterr().err
+    )
 
 
 def test_sampling_is_reported_and_under_exact_is_not_split():

@@ -58,8 +58,10 @@ def test_a_split_is_announced_once_with_the_size_that_is_used(capped, capsys):
     plain, job, report = fitted(capped, 0.35)
     size = report.sizes[-1]
     (line,) = notices(capsys.readouterr().err)
-    assert line.startswith(f"%%fitbatch: batch 32 does not fit: {size.micro_batches} × ")
-    assert line.endswith(f" {size.micro_batch}, same gradient")
+    assert line.startswith("%%fitbatch: A batch of 32 does not fit in ")
+    assert ("GPU memory" in line) == (harness.DEVICE == "cuda")
+    assert f"{size.micro_batches} micro-batches of " in line
+    assert line.endswith(f" {size.micro_batch}. You get the same gradient as with enough memory.")
     assert sum(size.calls for size in report.sizes) == 3
     assert job.distance(plain) < ROUNDING
 
@@ -76,7 +78,7 @@ def test_a_difference_gets_one_notice(capped, capsys, build, topic, words):
     *_, report = fitted(capped, 0.35, build)
     lines = notices(capsys.readouterr().err)
     assert sum(topic in line and words in line for line in lines) == 1
-    assert not any(line.endswith("same gradient") for line in lines)
+    assert not any(line.endswith("as with enough memory.") for line in lines)
     assert len(lines) == len(set(lines)) == 2
     assert not report.exact and report.differences == (topic,)
     assert f"not exact ({topic})" in str(report)
@@ -144,7 +146,7 @@ def test_exact_keeps_batchnorm_and_dropout_as_they_are(capped, capsys, build, me
     assert job.distance(plain) < ROUNDING
     assert apart(*(harness.flat(j.model.buffers()) for j in (job, plain))) < ROUNDING
     assert fit.report.ooms and fit.report.exact and fit.report.sizes[-1].method == method
-    assert "is not split, since --exact" in capsys.readouterr().err
+    assert "is not split into micro-batches, since --exact" in capsys.readouterr().err
 
 
 @pytest.mark.card_too
@@ -197,6 +199,7 @@ def test_a_bad_option_is_named_at_once(options):
 
 def test_a_mistyped_magic_gets_one_line_and_runs_nothing():
     lines = ["--micro-batch 0", "--micro-batch", "--max-memory 6", "--exakt", "--batch-size x", "8"]
+    lines.append("--batch-size 1000000000039")
     *cells, last = notebook(*(f"%%fitbatch {line}\nran = True" for line in lines), "'ran' in dir()")
     for cell in cells:
         assert cell.error == "UsageError"

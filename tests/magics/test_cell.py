@@ -7,13 +7,14 @@ from xml.etree import ElementTree
 
 import pytest
 
+from jupyter_gpu.bulletin import VARIABLE, Bulletin
 from tests.support import fake_nvml
+from tests.support.kernel import Run
 
 pytestmark = pytest.mark.kernel
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 OLD_WIDGETS = metadata.version("ipywidgets").startswith("7.")
-SERVED = {"JPY_SESSION_NAME": "a.ipynb"}
 WAIT = "import os, time\nwhile not os.path.exists({0!r}): time.sleep(0.02)\nos.remove({0!r})"
 HISTORY = "from jupyter_gpu import magics\nhistory = magics._loaded[get_ipython()].sampler.history"
 
@@ -57,19 +58,62 @@ def test_a_view_follows_the_card_and_ends_with_a_summary(kernel, nvml, gate, vie
     assert kernel.listen(1.2) == []
 
 
+@pytest.fixture
+def announce(tmp_path):
+    """Plays the server extension: `announce(browsers)` gives the environment for a kernel."""
+
+    def announce(browsers=1):
+        Bulletin("/jupyter-gpu", {"connection.json": browsers}, {}).write(tmp_path / "news.json")
+        return {VARIABLE: str(tmp_path / "news.json")}
+
+    return announce
+
+
 @pytest.mark.parametrize(
-    ("env", "takes_input", "chart"),
+    ("served", "env", "takes_input", "chart"),
     [
-        (SERVED, True, True),
-        (SERVED, False, False),
-        ({}, True, False),
-        ({**SERVED, "COLAB_RELEASE_TAG": "1"}, True, False),
-        ({**SERVED, "KAGGLE_KERNEL_RUN_TYPE": "Interactive"}, True, False),
+        (True, {}, True, True),
+        (True, {}, False, False),
+        (False, {"JPY_SESSION_NAME": "a.ipynb"}, True, False),
+        (True, {"COLAB_RELEASE_TAG": "1"}, True, False),
+        (True, {"KAGGLE_KERNEL_RUN_TYPE": "Interactive"}, True, False),
     ],
 )
-def test_auto_picks_the_chart_only_on_a_jupyter_server(start_kernel, nvml, env, takes_input, chart):
-    run = start_kernel({**nvml.env, **env}).run("%%gpu\npass", allow_stdin=takes_input)
+def test_auto_picks_the_chart_only_under_the_server_extension(
+    start_kernel, nvml, announce, served, env, takes_input, chart
+):
+    kernel = start_kernel(nvml.env | env | (announce() if served else {}))
+    run = kernel.run("%%gpu\npass", allow_stdin=takes_input)
     assert (WIDGET in run.of("display_data")[0]["data"]) == (chart and not OLD_WIDGETS)
+
+
+AGE = "from jupyter_gpu.monitor import clock\nclock.now = lambda: __import__('time').time() + 36000"
+
+
+def test_after_a_gap_the_chart_gets_its_whole_state(start_kernel, nvml, announce, gate):
+    kernel = start_kernel(nvml.env | announce(0))
+    run = kernel.start(f"%%gpu --view chart\n{AGE}\n{WAIT.format(str(gate))}")
+    kernel.read_until(run, sent("10 h"))
+    kernel.listen(1)
+    assert kernel.listen(2.5) == []
+    announce(1)
+    back = kernel.read_until(Run(run.id), sent("All GPUs on a live page"))
+    keys = {key for content in back.of("comm_msg") for key in content["data"]["state"]}
+    assert {"tick_labels", "text", "value"} <= keys
+    gate.touch()
+    kernel.finish(run)
+
+
+def test_a_pause_shows_in_an_old_view_that_nobody_is_known_to_watch(kernel, nvml, gate):
+    run = kernel.start(f"%%gpu --max-temp 80\n{AGE}\n{WAIT.format(str(gate))}")
+    kernel.read_until(run, sent("10 h"))
+    for degrees in (91, 84):
+        nvml.set(temperature_c=degrees)
+        kernel.read_until(run, sent(f"GPU 0 is at {degrees} °C, resuming at 75 °C"))
+    nvml.set(temperature_c=70)
+    kernel.read_until(run, lambda run: sent("70 °C")(run) and not sent("Paused")(run))
+    gate.touch()
+    assert "Paused once" in kernel.finish(run).text
 
 
 def test_config_sets_the_default_and_an_option_overrides_it(kernel):
@@ -146,12 +190,49 @@ def test_captured_output_holds_only_the_last_picture(kernel):
     assert "Peak memory" in texts(bundle)
 
 
-def test_the_picture_returns_after_clear_output(kernel):
-    if "_hooks" not in kernel.value("get_ipython().display_pub.clear_output.__code__.co_names"):
-        pytest.skip("this ipykernel does not announce clear_output")
-    run = kernel.run("%%gpu\nfrom IPython.display import clear_output\nclear_output()")
-    kinds = [message["msg_type"] for message in run.messages]
-    assert "display_data" in kinds[kinds.index("clear_output") :]
+# Colab's output.clear() sends the message itself.
+COLAB_CLEAR = """
+def clear_output(wait=False):
+    import sys; sys.stdout.flush()
+    publisher = get_ipython().display_pub
+    content = {"wait": wait, "output_tags": []}
+    publisher.session.send(publisher.pub_socket, "clear_output", content, publisher.parent_header)
+"""
+
+
+@pytest.mark.parametrize(
+    "clear", ["from IPython.display import clear_output", COLAB_CLEAR], ids=["ipython", "colab"]
+)
+@pytest.mark.parametrize("view", ["chart", "picture"])
+def test_the_view_and_the_user_s_last_output_outlive_clear_output(kernel, clear, view):
+    kernel.run(clear)
+    draw = "display(f'plot {n}'); print('epoch', n)"
+    for body in (
+        f"{draw}; clear_output(wait=True)",
+        f"clear_output(wait=True); {draw}",
+        f"clear_output(); {draw}",
+    ):
+        summary, *rest = kernel.run(f"%%gpu --view {view}\nfor n in range(3): {body}").screen
+        assert "peak memory" in summary
+        assert rest == ["'plot 2'", "epoch 2\n"]
+    (summary,) = kernel.run(f"%%gpu --view {view}\nprint('noise'); clear_output()").screen
+    assert "peak memory" in summary
+    assert kernel.value("'send' in vars(get_ipython().kernel.session)") is False
+
+
+def test_what_an_output_widget_clears_is_not_the_cell(kernel):
+    kernel.run("import ipywidgets, IPython; out = ipywidgets.Output()")
+    run = kernel.run("%%gpu\nwith out:\n    IPython.display.clear_output(wait=True); print(1)")
+    assert len(run.of("display_data")) == 1
+
+
+def test_short_cells_share_a_label(kernel):
+    kernel.run("%gpu watch")
+    first = kernel.run("pass").reply["execution_count"]
+    kernel.run("pass")
+    run = kernel.run("import time; time.sleep(2)")
+    assert f"[{first}–{first + 2}]" in texts(run.displays[0])
+    assert run.text.startswith(f"Up to cell [{first + 2}]: ")
 
 
 def test_watch_follows_cells_and_is_silent_between_them(kernel, nvml, gate):
@@ -166,7 +247,8 @@ def test_watch_follows_cells_and_is_silent_between_them(kernel, nvml, gate):
         assert last["transient"] == shown["transient"]
         assert WIDGET not in last["data"]
         assert f"[{run.reply['execution_count']}]" in texts(last["data"])
-    assert "peak memory 4.0 / 15.0 GiB" in kernel.run("%gpu watch --stop").text
+    (final,) = kernel.run("%gpu watch --stop").of("display_data")
+    assert "peak memory 4.0 / 15.0 GiB" in final["data"]["text/plain"]
     assert not kernel.run("pass").displays
     assert kernel.run("%gpu watch --stop").stdout == "Nothing is being watched.\n"
 

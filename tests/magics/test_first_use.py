@@ -66,7 +66,7 @@ for _ in range(2):
 
 def fitted(kernel, cell):
     kernel.run("%%fitbatch" + cell)
-    return kernel.run("%fitbatch").stdout
+    return kernel.run("%fitbatch").text.partition("  Memory: ")[0]
 
 
 @pytest.mark.parametrize(("setup", "cell"), [RESNET, TRAINER], ids=["resnet", "trainer"])
@@ -88,7 +88,7 @@ def test_after_the_hint_it_trains_as_in_a_fresh_kernel(start_cuda_kernel, setup,
     report = fitted(kernel, cell)
     assert fresh.finish(training).ok, training.stderr
     assert re.search(MICRO_BATCHES, report)
-    assert report == fresh.run("%fitbatch").stdout
+    assert fresh.run("%fitbatch").text.startswith(report)
     assert kernel.value("losses") == pytest.approx(fresh.value("losses"), rel=1e-3)
 
 
@@ -187,5 +187,67 @@ def test_max_memory_under_cuda_malloc_async(start_cuda_kernel):
     run = kernel.run(
         "%%fitbatch --max-memory 80MB\nfor _ in range(2):\n    model(x.cuda()).mean().backward()"
     )
-    assert "batch 64 does not fit" in run.stderr
+    assert "batch of 64 does not fit in GPU memory" in run.text
     kernel.run("torch.empty(2**28, device='cuda');")
+
+
+def test_always_on_takes_a_plain_cell_through_and_tells_where_the_memory_went(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run(MLP + "optimizer = torch.optim.Adam(model.parameters(), 0)")
+    kernel.run(LOOP + "expected = model[0].weight.grad.cpu(); del out")
+    kernel.run("data = torch.empty(2**21, device='cuda'); torch.cuda.empty_cache()")
+    kernel.run("card.resize(100 << 20)\n%fitbatch on")
+    run = kernel.run(LOOP + "    optimizer.step()")
+    assert "A batch of 64 does not fit in GPU memory" in run.text and not run.stderr
+    assert (
+        kernel.value("float((model[0].weight.grad.cpu() - expected).norm() / expected.norm())")
+        < 1e-4
+    )
+    text = kernel.run("%fitbatch").text
+    assert "Weights 33.0 KiB · Gradients 33.0 KiB · Optimizer state 66.1 KiB" in text
+    activations, rest = re.search(r"Activations (\d+) MiB · The rest ([\d.]+) MiB", text).groups()
+    assert 128 <= int(activations) <= 176 and 8 <= float(rest) <= 40
+
+
+def test_always_on_may_wake_within_inference_mode(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run(MLP + "card.resize(100 << 20)\n%fitbatch on")
+    kernel.run("with torch.inference_mode():\n    model(x[:2].cuda())" + LOOP)
+    assert re.search(MICRO_BATCHES, kernel.run("%fitbatch").text)
+
+
+HOARD = """
+import numpy, pandas, types, sys
+def mib(size): return torch.empty(size * 2**18, device="cuda")
+class Cache:
+    table = mib(32)
+frame = pandas.DataFrame({"embedding": pandas.Series([None, None], dtype=object)})
+frame.at[0, "embedding"], frame.at[1, "embedding"] = [mib(8)], [mib(8)]
+arrays = {"a": numpy.empty(1, object)}
+arrays["a"][0] = mib(4)
+sys.hidden = mib(2)
+def step(size):
+    activation = mib(size)
+    mib(2**22)
+"""
+
+
+def test_vars_accounts_for_all_that_torch_counts(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run(HOARD + "%config JupyterGPU.oom_hint = False")
+    for size in (64, 20):
+        assert not kernel.run(f"step({size})", check=False).ok
+    text = kernel.run("%gpu vars").text
+    held = dict(re.findall(r"^(\w+|\(.*\)) .*cuda:0 +([\d.]+) MiB", text, re.MULTILINE))
+    assert {name: float(size) for name, size in held.items()} == {
+        "Cache": 32,
+        "frame": 16,
+        "arrays": 4,
+        "(last traceback)": 20,
+        "(earlier tracebacks)": 64,
+        "(other Python objects)": 2,
+    }
+    assert kernel.value("torch.cuda.memory_allocated()") == 138 * 2**20
+    assert "hold 138 MiB on cuda:0" in text and "torch counts 138 MiB of tensors.\n" in text + "\n"
+    kernel.run("%gpu free")
+    assert kernel.value("torch.cuda.memory_allocated()") == 54 * 2**20

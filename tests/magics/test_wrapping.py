@@ -1,5 +1,6 @@
 """A cell under a magic behaves as a plain cell."""
 
+import sys
 import textwrap
 
 import pytest
@@ -200,3 +201,27 @@ def test_an_empty_cell_and_a_syntax_error_enter_nothing(kernel):
     assert "cell body is empty" in kernel.run("%%a\n", check=False).stderr
     assert "line 3" in kernel.run("%%a\nx = 1\nx +* 2", check=False).traceback
     assert kernel.value("log") == []
+
+
+def test_a_traceback_has_the_magic_s_line_as_typed(kernel):
+    text = kernel.run('%%a it\'s "x"\n%%b\n1 / 0', check=False).traceback
+    assert '1 %%a it\'s "x"\n' in text and "2 %%b\n" in text and "('%%" not in text
+
+
+def test_a_handler_may_show_the_traceback_as_colab_s_does(kernel):
+    kernel.run(
+        "def handle(shell, kind, error, tb, tb_offset=None):\n"
+        "    shell.showtraceback(exc_tuple=(kind, kind(f'{error} NOTE: use pip'), tb))\n"
+        "get_ipython().set_custom_exc((ImportError,), handle)"
+    )
+    try:
+        run = kernel.run("%%a\nimport absent_module", check=False)
+    finally:
+        kernel.run("get_ipython().set_custom_exc((), None)")
+    assert "NOTE: use pip" in run.traceback and "exc_tuple" not in run.traceback + run.text
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="no exception groups")
+def test_an_exception_group_is_shown(kernel):
+    run = kernel.run("%%a\nraise ExceptionGroup('both', [OSError('one')])", check=False)
+    assert "both" in run.traceback + run.stderr and "NoneType" not in run.traceback + run.stderr

@@ -211,3 +211,22 @@ def test_the_page_shows_what_is_unknown_or_stale_as_such(server, cards, tab):
     expect(tab.locator("#status")).to_contain_text("Live", **PATIENT)
     tab.context.clear_cookies()
     expect(tab.locator(".stale #status")).to_contain_text("Not logged in", **PATIENT)
+
+
+@pytest.mark.browser
+def test_the_page_explains_itself_and_its_text_can_be_selected(server, cards, tab):
+    cards.set(0, processes=[{"pid": 2**31 - 1, "type": "C", "used_mib": 64}])
+    cards.set(1, processes=[])
+    shown = open_page(tab, server)
+    expect(shown.first).to_contain_text("outside this container", **PATIENT)
+    expect(shown.nth(1)).to_contain_text("the driver lists no process")
+    shown.first.locator(".processes td").nth(1).dblclick()
+    cards.set(
+        0, utilization_percent=93, processes=[{"pid": 2**31 - 1, "type": "C", "used_mib": 99}]
+    )
+    expect(shown.first).to_contain_text("93%", **PATIENT)
+    assert tab.evaluate("String(getSelection())").strip() == str(2**31 - 1)
+
+    cards.load("a100-mig")
+    expect(shown.first).to_contain_text("divided into MIG slices", **PATIENT)
+    expect(shown.first.locator(".slices td").nth(1)).to_contain_text("GiB")

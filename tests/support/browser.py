@@ -95,10 +95,11 @@ class NotebookPage:
             page.reload()
             self.wait_for_kernel()
 
-    def wait_for_kernel(self, seconds: float = PATIENCE_S) -> None:
+    def wait_for_kernel(self, seconds: float = PATIENCE_S, status: str = "idle") -> None:
+        """After a reload, the page may not learn the status before it runs a cell."""
         kernel = f"{self._PANEL}?.sessionContext?.session?.kernel"
         self.page.wait_for_function(
-            f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'",
+            f"{kernel}?.status.startsWith('{status}') && {kernel}.connectionStatus === 'connected'",
             timeout=seconds * 1000,
         )
 
@@ -107,6 +108,15 @@ class NotebookPage:
 
     def output(self, index: int):
         return self.cell(index).locator(".jp-OutputArea")
+
+    def append(self, source: str) -> None:
+        self.page.evaluate(
+            f"""source => {{
+                const cells = ({self._PANEL}).model.sharedModel;
+                cells.addCell({{cell_type: "code", source, metadata: {{trusted: true}}}});
+            }}""",
+            source,
+        )
 
     def start(self, index: int) -> None:
         self.page.evaluate(

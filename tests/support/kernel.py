@@ -18,7 +18,14 @@ from jupyter_client.manager import KernelManager
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 120
-_AMBIENT = ("CUDA_VISIBLE_DEVICES", "JPY_SESSION_NAME", "COLAB_", "KAGGLE_", "PYTEST_CURRENT_TEST")
+_AMBIENT = (
+    "CUDA_VISIBLE_DEVICES",
+    "JPY_SESSION_NAME",
+    "JUPYTER_GPU_",
+    "COLAB_",
+    "KAGGLE_",
+    "PYTEST_CURRENT_TEST",
+)
 
 
 def isolated_env(folder: Path, extra: dict[str, str]) -> dict[str, str]:
@@ -90,6 +97,26 @@ class Run:
         for place, part in enumerate(self.of("display_data", "update_display_data")):
             shown[(part.get("transient") or {}).get("display_id", place)] = part["data"]
         return list(shown.values())
+
+    @property
+    def screen(self) -> list[str]:
+        """The cell's outputs as plain text, after its clears and updates."""
+        shown: list[list] = []
+        is_due = False
+        for message in self.messages:
+            kind, content = message["msg_type"], message["content"]
+            text = content.get("text") or content.get("data", {}).get("text/plain", "")
+            name = (content.get("transient") or {}).get("display_id", content.get("name"))
+            if kind == "clear_output":
+                shown, is_due = shown if content["wait"] else [], content["wait"]
+            elif kind == "update_display_data":
+                shown = [[key, text if key == name else old] for key, old in shown]
+            elif kind in ("stream", "display_data", "execute_result"):
+                shown, is_due = [] if is_due else shown, False
+                if kind == "stream" and shown and shown[-1][0] == name:
+                    text = shown.pop()[1] + text
+                shown.append([name, text])
+        return [text for _, text in shown]
 
     @property
     def text(self) -> str:

@@ -85,5 +85,5 @@ def test_a_day_stays_within_the_budget(kernel, record_property, view, gpus, even
 
 
 def test_an_interval_overrides_the_pace(kernel):
-    _, updates = day(kernel, "picture", interval=600)
+    _, updates = day(kernel, "picture", interval=600, eventful=False)
     assert [time for time, _ in updates] == list(range(600, 86401, 600))

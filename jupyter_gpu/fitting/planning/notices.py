@@ -33,7 +33,7 @@ _METHODS: dict[Strategy, Method] = {
 _COSTS: dict[Method, str] = {
     "split": "",
     "recompute": "its blocks run once more in the backward",
-    "offload": "its activations wait in system RAM",
+    "offload": "its activations wait in host memory",
 }
 _SMALLER = "Use smaller inputs, mixed precision or a smaller model."
 _ADVICE = {
@@ -101,7 +101,7 @@ def _announce_parts(journal: Journal, model: str) -> None:
     journal.tell(
         model,
         f"{model} has hooks or an iterator, and must run once for each batch. To save memory, its "
-        "parts are split where they can be, and the rest waits in system RAM.",
+        "parts are split where they can be, and the rest waits in host memory.",
     )
 
 

@@ -96,7 +96,7 @@ class Journal:
         """
         self.paged_bytes += size
         self._steps_paged = self._steps_paged + 1 if size else 0
-        cost = f"Each step moves {format_bytes(size)} to system RAM and back, which takes time."
+        cost = f"Each step moves {format_bytes(size)} to host memory and back, which takes time."
         cost += f" {unchanged(training)}"
         for topic, why in self._paging.items():
             if size or topic not in self._told:
@@ -112,11 +112,11 @@ class Journal:
     def paging_ended(self, total: int, state: int, stranded: int) -> None:
         self.paged_bytes = total
         if total and not (self._told or self.waiting):
-            text = f"Memory ran out, so {format_bytes(total)} waited in system RAM for a while."
+            text = f"Memory ran out, so {format_bytes(total)} were moved to host memory and back."
             self.tell("paging", f"{text} That does not change the result.")
         if state:
             text = f"The optimizer's state ({format_bytes(state)}) does not fit beside the model, "
-            self.tell("state", text + "and stays in system RAM. It can still step and be saved.")
+            self.tell("state", text + "and stays in host memory. It can still step and be saved.")
         if stranded:
             text = f"{format_bytes(stranded)} of the cell's tensors do not fit on the device, "
             self.tell("stranded", text + "and are CPU tensors now. `%gpu vars` shows which.")
