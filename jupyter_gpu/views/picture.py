@@ -34,7 +34,8 @@ _STYLE = (
     f"@QUERY(max-width:{NARROW}px)"
     "{.w{display:none}.n{display:inline}}"
     f"@QUERY(max-width:{TINY}px)"
-    "{.u{display:none}.t{display:inline}.k{translate:0 -17px}}"
+    "{.u{display:none}.t{display:inline}.k{translate:0 -17px}"
+    ".b{font-size:11px}.l{font-size:13px}}"
 )
 _LAYOUTS = (
     '<use class="w" href="#f" width="27%"/><use class="w" href="#p" x="34%" width="63%"/>'
@@ -110,7 +111,7 @@ def _figures(scene: Scene, ink: str = "") -> str:
         parts += [
             _text("", 11, memory, "s", MEMORY),
             _text("100%", 11, busy, "e s u", BUSY),
-            _text("100%", 11, busy.replace("tilization", "til."), "e s t", BUSY),
+            _text("100%", 11, "Util.", "e s t", BUSY),
         ]
     parts.append(_text("", scene.height - 8, scene.status))
     return "".join(parts)

@@ -87,6 +87,6 @@ def _row(size: Size) -> list[str]:
 def _ooms(ooms: tuple[Oom, ...]) -> str:
     places = Counter(f"the {oom.where} of step {oom.step}" for oom in ooms)
     named = list(places)[:_MOST_OOMS] + ["later"] * (len(places) > _MOST_OOMS)
-    times = "once" if len(ooms) == 1 else f"{len(ooms)} times"
+    times = {1: "once", 2: "twice"}.get(len(ooms), f"{len(ooms)} times")
     listed = " and ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
     return f"Memory ran out {times}, in {listed}."

@@ -17,6 +17,7 @@ _HEADER = (
 )
 _MEMORY = 3  # the column with the bar
 _PARTS = 4, 5, 6  # of the memory
+_BY_IMPORTANCE = 0, 1, 3, 7, 2, 8, 9
 _SHADES = (MEMORY, "#99c1f1", GREY)  # tensors, cache, other
 
 
@@ -73,14 +74,14 @@ def _memory(
 
 def _html(rows: list[_Row]) -> str:
     """What matters most comes first, since a narrow window cuts off the right."""
-    columns = [column for column in range(len(_HEADER)) if column not in _PARTS]
+    columns = list(_BY_IMPORTANCE)
     if any(row.cells[_PARTS[0]] != UNKNOWN for row in rows):
         columns += _PARTS
 
     def cell(tag: str, column: int, content: str) -> str:
-        side = "left" if column <= _MEMORY else "right"
-        wraps = "normal" if column == 1 or (tag == "th" and column == 2) else "nowrap"
-        return f'<{tag} style="text-align:{side};white-space:{wraps}">{content}</{tag}>'
+        side = "right" if column in _PARTS else "left"
+        wraps = "min-width:7em" if column == 1 else "white-space:nowrap"
+        return f'<{tag} style="text-align:{side};{wraps}">{content}</{tag}>'
 
     def line(row: _Row) -> str:
         contents = [escape(text) for text in row.cells]
@@ -103,5 +104,5 @@ def _bar(shares: tuple[float, ...]) -> str:
         f'background-color:{shade}"></div>'
         for share, shade in zip(shares, _SHADES, strict=True)
     )
-    track = "width:110px;height:6px;margin-top:3px;overflow:hidden"
+    track = "width:96px;height:6px;margin-top:3px;overflow:hidden"
     return f'<div style="{track};background-color:rgba(128,128,128,0.2)">{parts}</div>'

@@ -275,7 +275,7 @@ def test_eight_cards_in_a_narrow_window(tab, server, card, gate, app):
     card.load("h100-load", copies=8)
     try:
         notebook = busy(tab, server, app, "%gpu", f"%%gpu\n{WAIT.format(str(gate))}")
-        tab.set_viewport_size({"width": 700, "height": 1400})
+        tab.set_viewport_size({"width": 700, "height": 1600})
         output = notebook.output(2)
         curves = output.locator(".bqplot .svg-figure")
         wait_until(lambda: 140 <= curves.bounding_box()["width"] < 400, "curves of a fair width")

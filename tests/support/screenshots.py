@@ -1,6 +1,7 @@
 """Retakes docs/images in JupyterLab: `python -m tests.support.screenshots`.
 
-The training is real and runs on the CPU. The GPU's readings are scripted, through the stand-in.
+The training is real: on the CPU, or with a real OOM on the simulated card. The GPU's readings are
+scripted, through the stand-in.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from tests.support import browser, fake_nvml
+from tests.support import card as simulated
 from tests.support.kernel import ROOT
 
 SECONDS = 57
@@ -38,20 +40,47 @@ for epoch in range(10):
     loss = train_one_epoch(model, loader)
     print(f"epoch {epoch}: loss {loss:.3f}")"""
 
-# The file, the theme, the machine and its number of cards.
+RESCUE_SETUP = (
+    simulated.FIRST_CELL
+    + SETUP.partition("x = ")[0]
+    + """
+from torch import nn
+x = torch.randn(8 * 64, 1024, 32)
+loader = list(zip(x.split(64), x.mean(2, keepdim=True).split(64)))
+layers = [layer for _ in range(8) for layer in (nn.Linear(32, 32), nn.GELU())]
+model = nn.Sequential(*layers, nn.Linear(32, 1)).cuda()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+card.resize(70 << 20)
+
+def train_one_epoch(model, loader):
+    time.sleep(4 * (epoch == 0))
+    for xb, yb in loader:
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(xb.cuda()), yb.cuda())
+        loss.backward()
+        optimizer.step()
+        time.sleep(1.7)
+    return loss.item()
+"""
+)
+
+# The file, the theme, the machine, its number of cards, and whether %%fitbatch has to step in.
 SHOTS = [
-    ("live.png", "Light", "t4", 1),
-    ("live-dark.png", "Dark", "t4", 1),
-    ("live-8-gpus.png", "Dark", "h100-load", 8),
+    ("fitbatch.png", "Light", "t4", 1, True),
+    ("live-dark.png", "Dark", "t4", 1, False),
+    ("live-8-gpus.png", "Dark", "h100-load", 8, False),
 ]
 
 
-def act(card: fake_nvml.FakeNvml, seconds: float) -> None:
+def act(card: fake_nvml.FakeNvml, seconds: float, rescue: bool = False) -> None:
     """A card that warms up, and rests at the end of each epoch."""
     for index, gpu in enumerate(card.gpus):
         resting = seconds < 2 or (seconds > 5 and seconds % 17 < 1.5)
         busy = random.randint(15, 35) if resting else random.randint(88, 98)
         share = min(0.07 + seconds * 0.11, 0.58 + 0.09 * (seconds > 17) + 0.02 * (index % 3))
+        if rescue:
+            share = 0.1 if seconds < 3 else 0.98 if seconds < 6.5 else 0.72
+            busy = random.randint(0, 4) if seconds < 3 else random.randint(84, 92)
         card.set(
             index,
             used_mib=gpu["memory_mib"]["total"] * share,
@@ -61,20 +90,23 @@ def act(card: fake_nvml.FakeNvml, seconds: float) -> None:
         )
 
 
-def take(chromium, folder: Path, name: str, theme: str, machine: str, cards: int) -> None:
+def take(
+    chromium, folder: Path, name: str, theme: str, machine: str, cards: int, rescue: bool
+) -> None:
     card = fake_nvml.FakeNvml(fake_nvml.build(folder), folder).load(machine, cards)
+    cells = [RESCUE_SETUP, CELL.replace("%%gpu", "%%fitbatch"), ""] if rescue else [SETUP, CELL, ""]
     server = browser.Server(folder, card.env, theme=theme)
     try:
         page = chromium.new_page(viewport={"width": 1345, "height": 1300}, device_scale_factor=2)
-        notebook = browser.NotebookPage(page, server, server.write([SETUP, CELL, ""]))
+        notebook = browser.NotebookPage(page, server, server.write(cells))
         notebook.run(0)
-        act(card, 0)
+        act(card, 0, rescue)
         notebook.start(1)
         notebook.output(1).locator(".bqplot").first.wait_for()
         page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
         started = time.monotonic()
         while (seconds := time.monotonic() - started) < SECONDS:
-            act(card, seconds)
+            act(card, seconds, rescue)
             page.wait_for_timeout(400)
         notebook.cell(1).screenshot(path=ROOT / "docs" / "images" / name)
         page.close()
