@@ -1,4 +1,4 @@
-"""The accuracy of `%gpu scale`, and what the per-cell records cost.
+"""The accuracy of `%gpu scale`, and what the per-cell records and `%fitbatch on` cost.
 
 Run `python -m benchmarks.advice` from the repository's root. It needs a C++ compiler and Linux.
 """
@@ -93,9 +93,39 @@ def cost() -> None:
             print(f"| {cards} | `{code}` | {median:.2f} ms | {tail:.2f} ms |", flush=True)
 
 
+_WHOLE_CELL = """
+import time
+marks = []
+for event in ("pre_run_cell", "post_run_cell"):
+    get_ipython().events.register(event, lambda _: marks.append(time.perf_counter()))
+"""
+
+
+def always_on() -> None:
+    print("\nWhat `%fitbatch on` adds to a cell that calls no model\n")
+    print("| Imported | Median when off | When on |\n|---|---|---|")
+    for imports in ("pass", "import torch, transformers.generation.utils"):
+        with tempfile.TemporaryDirectory() as folder:
+            kernel = Kernel(Path(folder), {})
+            times: dict[str, list[float]] = {"off": [], "on": []}
+            try:
+                kernel.run(f"%load_ext jupyter_gpu\n{imports}\n{_WHOLE_CELL}")
+                for switch in list(times) * 5:
+                    kernel.run(f"%fitbatch {switch}")
+                    for _ in range(100):
+                        kernel.run("x = 1")
+                    marks = kernel.value("marks[-200:]")
+                    times[switch] += [b - a for a, b in zip(marks[::2], marks[1::2], strict=True)]
+            finally:
+                kernel.close()
+        off, on = (1000 * statistics.median(each) for each in times.values())
+        print(f"| `{imports}` | {off:.2f} ms | {on:.2f} ms |", flush=True)
+
+
 def main() -> None:
     accuracy()
     cost()
+    always_on()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -46,6 +47,7 @@ class Keeper:
         self._capturing: set[str] = set()
         self._is_due = False  # a clear waits for the next output
         self.has_cleared = False
+        self.muted: re.Pattern[str] | None = None  # what to leave out of the cell's stderr
 
     def keep(self, display_id: str, content: Callable[[], Content], *, shown: bool = True) -> None:
         """Until the cell ends. One that is not `shown` appears once the cell clears its output."""
@@ -80,6 +82,7 @@ class Keeper:
             self._patch, self._request, self._kept = None, {}, {}
             self._absent, self._capturing = set(), set()
             self._is_due = self.has_cleared = False
+            self.muted = None
 
     def _listen(self, header: dict[str, Any]) -> None:
         publisher, process = self._shell.display_pub, os.getpid()
@@ -109,7 +112,10 @@ class Keeper:
                 clears_now = False
                 try:
                     if self._request is header:
-                        clears_now = self._before(*_parts(message, content, parent), show)
+                        parts = _parts(message, content, parent)
+                        if self._mutes(*parts[:2]):
+                            return None
+                        clears_now = self._before(*parts, show)
                 except Exception:
                     _log.debug("A display could not be kept", exc_info=True)
                 sent = pass_on()
@@ -119,6 +125,13 @@ class Keeper:
 
         self._request, self._patch = header, Patch(publisher.session, "send", send)
         self._patch.apply()
+
+    def _mutes(self, kind: str, content: Any) -> bool:
+        """Returns whether nothing is left of the message."""
+        if not (self.muted and kind == "stream" and content["name"] == "stderr"):
+            return False
+        content["text"] = self.muted.sub("", content["text"])
+        return not content["text"]
 
     def _before(
         self, kind: str, content: Any, parent_id: str | None, show: Callable[[set[str]], None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import uuid
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from jupyter_gpu.views.answer import marked_up
 from jupyter_gpu.views.keeping import Content, Keeper, request
 
+# CUDA's allocator writes this below Python, which a notebook shows in red. A note says it better.
+_ALLOCATOR_WARNING = re.compile(r"\[W\S* \S+ CUDACachingAllocator\.cpp:\d+\] .* with OOM on .*\n")
 _STYLE = (
     "margin:.3em 0;padding:.4em .8em;max-width:60em;border-left:3px solid #3b82c4;"
     "background:rgba(59,130,196,.08)"
@@ -29,6 +32,7 @@ class Notes:
             said: list[str] = []
             self._id, self._said = uuid.uuid4().hex, said
             self._keeper.keep(self._id, lambda: _content(said), shown=False)
+            self._keeper.muted = _ALLOCATOR_WARNING
 
     def say(self, text: str) -> None:
         if not request(self._shell):
