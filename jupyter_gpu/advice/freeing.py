@@ -35,7 +35,7 @@ def holders(
     shell: InteractiveShell, skip: Sequence[object] = (), *, complete: bool = False
 ) -> list[Holder]:
     """The user's variables, and what IPython keeps besides."""
-    namespace = user_variables(shell) | leftovers.kept(shell)
+    namespace = user_variables(shell) | leftovers.kept(shell, complete)
     closed = shell, shell.user_ns, shell.user_ns_hidden, *skip
     return find_holders(namespace, closed, complete=complete)
 

@@ -22,12 +22,15 @@ _RECENT_OUTPUTS = ("_", "__", "___")
 _NUMBERED_OUTPUT = re.compile(r"_\d+")
 
 
-def kept(shell: InteractiveShell) -> dict[str, object]:
-    """What the two functions below would let go of, under names that no variable can have."""
+def kept(shell: InteractiveShell, complete: bool = False) -> dict[str, object]:
+    """What the two functions below would let go of, under names that no variable can have.
+
+    Only a `complete` answer has earlier tracebacks: they look like one that is under way.
+    """
     outputs = [getattr(shell.displayhook, name) for name in _RECENT_OUTPUTS]
     errors = chain(getattr(sys, "last_value", None))
     frames = [frame for e in errors for frame, _ in traceback.walk_tb(e.__traceback__)]
-    earlier = [frame for frame in _finished_frames() if frame not in frames]
+    earlier = [frame for frame in _finished_frames() if frame not in frames] if complete else []
     return {
         "(output cache)": [outputs, shell.user_ns.get("_oh")],
         TRACEBACK: _variables_of(frames),

@@ -57,9 +57,12 @@ def _who_holds(extension: Extension) -> str:
     cards = torch_counters.read_all()
     index = max(cards, key=lambda index: cards[index].tensors)
     device, total = f"cuda:{index}", cards[index].tensors
-    sizes = Counter({h.name: h.size for h in holders(extension.shell) if h.device == device})
+    found = holders(extension.shell, complete=True)
+    sizes = Counter({h.name: h.size for h in found if h.device == device})
+    words = {name: f"`{name}`" if name.isidentifier() else name.strip("()") for name in sizes}
+    words[TRACEBACK] = "the failed step"
     parts = [
-        f"{format_bytes(size)} in {'the failed step' if name == TRACEBACK else f'`{name}`'}"
+        f"{format_bytes(size)} in {words[name]}"
         for name, size in sizes.most_common(_MOST_NAMED)
         if size > _WORTH_NAMING * total
     ]

@@ -81,6 +81,7 @@ class CellMagics:
         transforms = shell.input_transformer_manager.line_transforms
         transforms.insert(0, self._mark)
         cleanup.callback(transforms.remove, self._mark)
+        cleanup.callback(setattr, self, "implicit", None)
 
     def add(self, name: str, make: CellMagic, manual: str) -> None:
         def nested(line: str, cell: str) -> object:

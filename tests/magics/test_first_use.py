@@ -127,9 +127,9 @@ def test_the_gradients_of_a_backward_that_failed_half_way_are_not_added_to(start
     assert kernel.run(cell, check=False).reply["ename"] == "OutOfMemoryError"
     assert kernel.value("model[0].bias.grad is None and model[-2].bias.grad is not None")
     kernel.run("hook.remove(); typo", check=False)
-    assert "have been cleared" in kernel.run(f"%%fitbatch\n{cell}").stderr
+    assert "have been cleared" in kernel.run(f"%%fitbatch\n{cell}").text
     assert kernel.value("model[-2].bias.grad.equal(expected[0])")
-    assert not kernel.run(f"%%fitbatch\n{cell}").stderr
+    assert "%%fitbatch" not in kernel.run(f"%%fitbatch\n{cell}").text
     assert kernel.value("model[-2].bias.grad.equal(2 * expected[0])")
 
 
@@ -157,7 +157,7 @@ def test_no_size_is_remembered_from_a_run_that_lacked_the_memory(start_cuda_kern
     cell = "\nfor _ in range(2):\n    model(x).mean().backward()\n    torch.empty(2**23).cuda()"
     kernel.run(MLP + f"x = x.cuda()\ncard.resize(240 << 20)\ncard.take({taken + 20} << 20)")
     first = kernel.run("%%fitbatch" + cell, check=False)
-    assert "%%fitbatch" in first.stderr
+    assert "%%fitbatch" in first.text
     kernel.run("card.take(0)")
     assert "nothing was split" in fitted(kernel, cell)
 

@@ -26,16 +26,9 @@ def kernel(start_kernel):
     return start_kernel({"CUDA_VISIBLE_DEVICES": ""})
 
 
-@pytest.fixture
-def trains(kernel):
-    if not kernel.value("bool(__import__('importlib').util.find_spec('torch'))"):
-        pytest.skip("needs torch")
-    return kernel
-
-
-def test_a_note_is_calm_and_the_report_is_a_table_with_a_bar(trains):
-    trains.run(MODEL)
-    run = trains.run("%%fitbatch --max-memory 2MB\nfor _ in range(3): step()")
+def test_a_note_is_calm_and_the_report_is_a_table_with_a_bar(kernel):
+    kernel.run(MODEL)
+    run = kernel.run("%%fitbatch --max-memory 2MB\nfor _ in range(3): step()")
     (note,) = run.displays
     assert run.stderr == run.stdout == ""
     assert re.fullmatch(
@@ -43,18 +36,18 @@ def test_a_note_is_calm_and_the_report_is_a_table_with_a_bar(trains):
         r"(at most )?\d+\. You get the same gradient as with enough memory\.",
         note["text/plain"],
     )
-    (report,) = trains.run("%fitbatch").displays
+    (report,) = kernel.run("%fitbatch").displays
     assert "<table" in report["text/html"] and "micro-batches of" in report["text/html"]
     for part in ("Weights 18.8 KiB", "Gradients 18.8 KiB", "Optimizer state 18.8 KiB"):
         assert part in report["text/html"]
     assert "Activations 4.0 MiB" in report["text/html"]
-    trains.run("%%fitbatch\nstep()")
-    assert "Activations 4.1 MiB" in trains.run("%fitbatch").text
-    trains.run("%%capture got\n%fitbatch")
-    assert trains.value("got.stdout").startswith("1 step, 0 out-of-memory errors")
+    kernel.run("%%fitbatch\nstep()")
+    assert "Activations 4.1 MiB" in kernel.run("%fitbatch").text
+    kernel.run("%%capture got\n%fitbatch")
+    assert kernel.value("got.stdout").startswith("1 step, 0 out-of-memory errors")
 
     script = "import jupyter_gpu\nwith jupyter_gpu.fitbatch(micro_batch=8): step()"
-    assert SPLIT in trains.run(script).stderr
+    assert SPLIT in kernel.run(script).stderr
 
 
 @pytest.mark.parametrize(
@@ -65,29 +58,29 @@ def test_a_note_is_calm_and_the_report_is_a_table_with_a_bar(trains):
         "print(2); clear_output(wait=True); step()",
     ],
 )
-def test_a_note_outlives_clear_output_and_erases_nothing(trains, body):
-    trains.run(MODEL + "from IPython.display import clear_output")
-    shown = trains.run(f"%%fitbatch --micro-batch 8\n{body}").screen
+def test_a_note_outlives_clear_output_and_erases_nothing(kernel, body):
+    kernel.run(MODEL + "from IPython.display import clear_output")
+    shown = kernel.run(f"%%fitbatch --micro-batch 8\n{body}").screen
     assert len(shown) == 2 and "2\n" in shown and SPLIT in "".join(shown)
 
 
-def test_tracebacks_have_none_of_our_frames(trains):
-    trains.run(MODEL)
+def test_tracebacks_have_none_of_our_frames(kernel):
+    kernel.run(MODEL)
     for line in ("model(x[..., :3])", "(model(x) @ x).sum().backward()"):
-        plain = trains.run(line, check=False).traceback
+        plain = kernel.run(line, check=False).traceback
         for head in ("%%fitbatch", "%%fitbatch --micro-batch 8", "%%time\n%%fitbatch"):
-            text = trains.run(f"{head}\n{line}", check=False).traceback
+            text = kernel.run(f"{head}\n{line}", check=False).traceback
             assert "RuntimeError" in text and "jupyter_gpu" not in text, text
             assert "%%time" in head or text.count("\nFile ") == plain.count("\nFile "), text
-    trains.run("%%fitbatch --micro-batch 8\nstep()")
+    kernel.run("%%fitbatch --micro-batch 8\nstep()")
     for _ in range(5):
-        run = trains.start(
+        run = kernel.start(
             "%%fitbatch --micro-batch 8\nstep(); print('go', flush=True)\nwhile True: step()"
         )
-        trains.read_until(run, lambda run: run.stdout)
-        trains.listen(0.3)
-        trains.interrupt()
-        text = trains.finish(run).traceback
+        kernel.read_until(run, lambda run: run.stdout)
+        kernel.listen(0.3)
+        kernel.interrupt()
+        text = kernel.finish(run).traceback
         assert "KeyboardInterrupt" in text and "jupyter_gpu" not in text
         assert "1 %%fitbatch --micro-batch 8\n" in text
 
@@ -108,8 +101,8 @@ def test_a_cell_is_told_that_another_process_is_out_of_reach(kernel, cell, told)
     assert ("cannot reach" in kernel.run(cell).text) == told
 
 
-def test_so_is_a_cell_under_the_magic(trains):
-    assert "cannot reach" in trains.run("%%fitbatch\n!python absent.py").text
+def test_so_is_a_cell_under_the_magic(kernel):
+    assert "cannot reach" in kernel.run("%%fitbatch\n!python absent.py").text
 
 
 def test_on_leaves_other_cells_alone_and_imports_no_torch(kernel):
@@ -122,33 +115,40 @@ def test_on_leaves_other_cells_alone_and_imports_no_torch(kernel):
     assert "Standby" not in kernel.run("sys.meta_path").result
 
 
-def test_on_protects_a_cell_that_imports_torch_itself_until_off(trains):
-    trains.run("%fitbatch on --micro-batch 8")
-    assert SPLIT in trains.run(MODEL + "step(); split = model[0].weight.grad").text
-    assert "batch 32 as 4 × 8" in trains.run("%fitbatch").text
-    assert SPLIT in trains.run("%%time\nstep()").text
-    assert "2 micro-batches of 16" in trains.run("%%fitbatch --micro-batch 16\nstep()").text
+def test_on_protects_a_cell_that_imports_torch_itself_until_off(kernel):
+    kernel.run("%fitbatch on --micro-batch 8")
+    assert SPLIT in kernel.run(MODEL + "step(); split = model[0].weight.grad").text
+    assert "batch 32 as 4 × 8" in kernel.run("%fitbatch").text
+    assert SPLIT in kernel.run("%%time\nstep()").text
+    assert "2 micro-batches of 16" in kernel.run("%%fitbatch --micro-batch 16\nstep()").text
     own = "import jupyter_gpu\nwith jupyter_gpu.fitbatch(micro_batch=4): step()"
-    assert trains.run(own).text.count("micro-batches of") == 1
-    assert "micro-batches" not in trains.run("%gpu scale model(x[:, :2])").text
-    trains.run("%fitbatch off")
-    assert trains.run(f"step(); assert {IS_PLAIN}").text == ""
-    assert trains.value("torch.allclose(split, model[0].weight.grad, atol=1e-7)")
+    assert kernel.run(own).text.count("micro-batches of") == 1
+    assert "micro-batches" not in kernel.run("%gpu scale model(x[:, :2])").text
+    kernel.run("%fitbatch off")
+    assert kernel.run(f"step(); assert {IS_PLAIN}").text == ""
+    assert kernel.value("torch.allclose(split, model[0].weight.grad, atol=1e-7)")
 
 
-def test_config_turns_it_on_and_bad_options_change_nothing(trains):
-    trains.run(MODEL)
-    trains.run("%config JupyterGPU.fitbatch = '--micro-batch 8'")
+def test_config_turns_it_on_and_bad_options_change_nothing(kernel):
+    kernel.run(MODEL)
+    kernel.run("%config JupyterGPU.fitbatch = '--micro-batch 8'")
     for line in ("%fitbatch on --exakt", "%config JupyterGPU.fitbatch = '--exakt'"):
-        assert "'--exakt' is not an option" in trains.run(line, check=False).text
-    assert "use on or off" in trains.run("%fitbatch --exact", check=False).stderr
-    assert SPLIT in trains.run("step()").text
-    trains.run("%reload_ext jupyter_gpu")
-    trains.run("%config JupyterGPU.fitbatch = False")
-    assert trains.run("step()").text == ""
+        assert "'--exakt' is not an option" in kernel.run(line, check=False).text
+    assert "use on or off" in kernel.run("%fitbatch --exact", check=False).stderr
+    assert SPLIT in kernel.run("step()").text
+    kernel.run("%reload_ext jupyter_gpu")
+    kernel.run("%config JupyterGPU.fitbatch = False")
+    assert kernel.run("step()").text == ""
 
 
-def test_on_with_a_batch_size_is_for_the_cells_that_use_its_names(trains):
-    trains.run("%fitbatch on --batch-size 32 --micro-batch 8")
-    assert trains.run("micro_batch_size, accumulation_steps").result == "(8, 4)"
-    assert SPLIT in trains.run(MODEL + "step()").text
+def test_on_with_a_batch_size_is_for_the_cells_that_use_its_names(kernel):
+    kernel.run("%fitbatch on --batch-size 32 --micro-batch 8")
+    assert kernel.run("micro_batch_size, accumulation_steps").result == "(8, 4)"
+    assert SPLIT in kernel.run(MODEL + "step()").text
+
+
+def test_a_config_file_turns_it_on(start_kernel, tmp_path):
+    profile = tmp_path / "profile_default"
+    profile.mkdir()
+    (profile / "ipython_config.py").write_text("c.JupyterGPU.fitbatch = '--micro-batch 8'")
+    assert SPLIT in start_kernel({"IPYTHONDIR": str(tmp_path)}).run(MODEL + "step()").text
