@@ -72,6 +72,11 @@ def explain(
         )
     if action == "never":
         return where, reason_of(error) or str(error)
+    if _in_a_compiled_function(frames) and not reason_of(error):
+        return where, (
+            "memory ran out inside a function under torch.compile, which cannot be run again. "
+            "Compile the model instead, as in `model = torch.compile(model)`."
+        )
     text = causes(error, session, variables, _direct_cause(error, session, stepping))
     if stepping:
         text += " optimizer.step() may have applied a part of its update, so reload the weights."
@@ -133,6 +138,16 @@ def growth_now(session: Session) -> str | None:
 
 def _frames(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _in_a_compiled_function(frames: list[FrameType]) -> bool:
+    """Unlike a compiled model, which is entered by a model call."""
+    for frame in frames:
+        if frame.f_code is Session.call.__code__ or frame.f_code is Session.backward.__code__:
+            return False
+        if frame.f_code.co_name == "compile_wrapper":
+            return True
+    return False
 
 
 def _running(frames: list[FrameType], method: str, kind: type) -> Any:

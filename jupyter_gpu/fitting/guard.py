@@ -101,7 +101,7 @@ class Guard:
         return True
 
     def capture(self) -> None:
-        """A CUDA graph must record the plain cell's kernels."""
+        """A CUDA graph or a trace must record the plain cell's kernels."""
         if not self._pager.has_pages_away:
             self._pager.make_way()
 

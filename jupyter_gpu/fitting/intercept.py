@@ -8,6 +8,7 @@ import os
 import re
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -240,7 +241,7 @@ def _patch_apply() -> None:
 
 
 def _patch_modes() -> None:
-    """The pager comes and goes, and has to keep out of the way of these two."""
+    """The pager comes and goes, and has to keep out of the way of these."""
     leave, compile_ = torch.inference_mode.__exit__, torch.compile
 
     @functools.wraps(leave)
@@ -258,6 +259,13 @@ def _patch_modes() -> None:
 
     _patch(torch.inference_mode, "__exit__", leave_inference_mode)
     _patch(torch, "compile", compile)
+    real_check = getattr(*internals.trace_check())
+
+    def check_trace(*args: Any, **kwargs: Any) -> Any:
+        with _sessions[-1].unwatched() if _listening() else nullcontext():
+            return real_check(*args, **kwargs)
+
+    _patch(*internals.trace_check(), check_trace)
 
 
 def _patch_generate() -> None:

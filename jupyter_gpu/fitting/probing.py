@@ -14,10 +14,12 @@ from jupyter_gpu.fitting.utils.logs import log_fault
 from jupyter_gpu.fitting.verify import Hollowing, prove
 
 
-def keeps_apart(module: nn.Module, inputs: Sequence[Tensor], dims: Sequence[int | None]) -> bool:
-    """Whether `module(*inputs)` is proven not to mix the entries along those dimensions."""
+def share_kept_apart(
+    module: nn.Module, inputs: Sequence[Tensor], dims: Sequence[int | None]
+) -> float:
+    """How much of `module(*inputs)` is proven not to mix the entries along those dimensions."""
     if self_test.of_forward():
-        return False
+        return 0
     try:
         anatomy = capture.anatomy_of(module)
         call = capture.Call(module, anatomy, "forward", module.forward, tuple(inputs), {})
@@ -25,7 +27,7 @@ def keeps_apart(module: nn.Module, inputs: Sequence[Tensor], dims: Sequence[int 
         prove(call, Hollowing(nullcontext, lambda error: None), InDims(tuple(dims)))
     except Exception as refusal:
         log_fault("Not proven", refusal)
-        return False
+        return min(getattr(refusal, "progress", 0), 0.99)
     finally:
         capture.forget_anatomies()
-    return True
+    return 1

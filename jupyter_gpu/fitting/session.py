@@ -78,7 +78,7 @@ class Session:
         self.runner = Runner(context, self._activations, self.guard)
         self.recovery = Recovery(self.runner, self._activations)
         self._backward = Backward(self.tape, self.recovery, self.runner)
-        self._generation = Generation(context, self._unwatched)
+        self._generation = Generation(context, self.unwatched)
         self.models: dict[int, Any] = {}  # weak references, for a diagnosis
         self.footprint = Footprint(context, self.tape, self.models)
         self.sharded: str | None = None
@@ -161,6 +161,9 @@ class Session:
         kwargs: dict[str, Any],
     ) -> Any:
         """An outermost call of a module, or of one of its methods below the module's own hooks."""
+        if internals.is_symbolic():
+            self.guard.capture()
+            return function(*args, **kwargs)
         anatomy = anatomy_of(module)
         if not anatomy.is_model or internals.in_transform() or _is_redirected(module):
             return function(*args, **kwargs)
@@ -321,7 +324,7 @@ class Session:
         return self._generation.run(model, prompts, generate)
 
     @contextmanager
-    def _unwatched(self) -> Iterator[None]:
+    def unwatched(self) -> Iterator[None]:
         watching = self._watching
         try:
             self._pause()

@@ -98,15 +98,15 @@ class _Magics:
     def __init__(self, extension: Extension) -> None:
         self._extension = extension
         self._last: Engine | None = None
+        self._notable: Engine | None = None  # the last, but for cells of `on` with nothing to tell
         self._sites: dict[Any, Any] = {}  # what the cells have learnt, for when they are run again
         self._always = Namespace()  # the options of `on`
 
     def cell(self, line: str, shared: dict[str, Any]) -> Manager:
         options, cell = _parser(self._extension).parse(line), self._extension.cell_magics.cell
         self._tell_of_other_processes(cell)
-        return _EngineInView(
-            self._engine(cell, options), Monitored(self._extension, options, shared)
-        )
+        engine = self._notable = self._engine(cell, options)
+        return _EngineInView(engine, Monitored(self._extension, options, shared))
 
     def line(self, line: str) -> None:
         word, rest = [*line.split(maxsplit=1), "", ""][:2]
@@ -114,7 +114,7 @@ class _Magics:
         if word.lower() == "on":
             _parser(self._extension, "%fitbatch on").parse(rest)
             settings.fitbatch = rest or True
-            display(Answer("From the next cell on, every cell runs as if under `%%fitbatch`."))
+            display(Answer("Every later cell is protected, from its first model call on."))
         elif word.lower() == "off":
             Parser("%fitbatch off").parse(rest)
             settings.fitbatch = False
@@ -126,14 +126,20 @@ class _Magics:
                 f"%fitbatch: {word!r} is not an option: use on or off. To protect one cell, "
                 "start it with %%fitbatch."
             )
-        elif self._last and not request(self._extension.shell):  # a terminal, or %%capture
-            print(self._last.report)
-        elif self._last:
+        elif (engine := self._reported()) and not request(self._extension.shell):
+            print(engine.report)  # in a terminal, or for %%capture
+        elif engine:
             from jupyter_gpu.views.report import answer
 
-            display(answer(self._last.report))
+            display(answer(engine.report))
         else:
             print("No %%fitbatch cell has run yet.")
+
+    def _reported(self) -> Engine | None:
+        report = self._last.report if self._last else None
+        if report and (report.steps or report.ooms or report.sizes):
+            return self._last
+        return self._notable or self._last
 
     def follow_settings(self) -> None:
         value = self._extension.settings.fitbatch
@@ -176,6 +182,7 @@ class _Magics:
         extension = self._extension
         shell: Any = extension.shell
         chosen = Options(options.micro_batch, options.max_memory, options.exact, options.batch_size)
+        self._notable = self._reported()
         engine = self._last = Engine(
             chosen,
             Remembered(self._sites, (cell.fingerprint(), chosen)),

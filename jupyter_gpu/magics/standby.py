@@ -1,7 +1,7 @@
 """Waits for a cell's first model call, at next to no cost and without importing torch.
 
-For as long as the cell runs, the ways into a model are patched. The first call through one takes
-the patches back, wakes the engine, and goes in again by whatever the engine has put there. A
+While the cell runs, the ways into a model or a backward are patched. The first call through one
+takes the patches back, wakes the engine, and goes in again by whatever the engine has put there. A
 library that the cell itself imports is patched as soon as it has loaded.
 """
 
@@ -22,16 +22,19 @@ from jupyter_gpu.patching import Patch
 
 
 class _Door(NamedTuple):
-    owner: str
+    owner: str | None  # a class, or else the module itself
     name: str
-    wakes: bool = True
+    wakes: Callable[..., bool] = lambda *args, **kwargs: True
 
 
 _DOORS = {
     "torch.nn.modules.module": _Door("Module", "__call__"),
+    "torch.autograd": _Door(None, "backward"),
     "transformers.generation.utils": _Door("GenerationMixin", "generate"),
+    # Ahead of compiled code, within which the patches must not change.
+    "torch._dynamo.eval_frame": _Door(None, "_callback_from_stance", bool),
     # A `with` block that began before the engine woke must still end through the engine's patch.
-    "torch.autograd.grad_mode": _Door("inference_mode", "__exit__", wakes=False),
+    "torch.autograd.grad_mode": _Door("inference_mode", "__exit__", lambda *args: False),
 }
 _held = 0
 
@@ -94,7 +97,7 @@ class Standby:
 
     def _patch(self, module: ModuleType) -> None:
         door = _DOORS[module.__name__]
-        owner = getattr(module, door.owner, None)
+        owner = getattr(module, door.owner, None) if door.owner else module
         if (original := getattr(owner, door.name, None)) is None:
             return
 
@@ -102,11 +105,11 @@ class Standby:
         def enter(*args: Any, **kwargs: Any) -> Any:
             if sys.modules["torch"].compiler.is_compiling():
                 return original(*args, **kwargs)
-            if door.wakes and self._may_wake():
+            if door.wakes(*args, **kwargs) and self._may_wake():
                 self.stop()
                 self.has_woken = True
                 self._wake()
-            elif door.wakes or not self.has_woken or getattr(owner, door.name) is enter:
+            elif door.name != "__exit__" or not self.has_woken:
                 return original(*args, **kwargs)
             return getattr(owner, door.name)(*args, **kwargs)
 
@@ -114,8 +117,12 @@ class Standby:
         self._patches[-1].apply()
 
     def _may_wake(self) -> bool:
-        """Not in a DataLoader's worker, nor where the cell has started an engine of its own."""
+        """Not in a DataLoader's worker, nor where the cell has started an engine of its own.
+
+        Nor within a backward, which ends by putting back the modes that it began with.
+        """
         if _held or not self._is_waiting or self._home != (os.getpid(), get_ident()):
             return False
         engine = sys.modules.get("jupyter_gpu.fitting")
-        return not (engine and engine.is_running())
+        in_backward = sys.modules["torch"]._C._current_graph_task_id() != -1
+        return not (in_backward or (engine and engine.is_running()))

@@ -292,3 +292,16 @@ def test_a_detector_s_batch_is_its_list_of_images():
     found = measure("model(images, targets)", names, timed=False)
     assert found.batch == 2 and "the items of `images`" in found.batch_note
     assert found.memory.per_sample > 0
+
+
+def test_a_language_model_that_flattens_time_and_batch():
+    class Words(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.lstm, self.out = nn.Embedding(9, 4), nn.LSTM(4, 4), nn.Linear(4, 9)
+
+        def forward(self, x):
+            return self.out(self.lstm(self.embed(x))[0]).view(-1, 9)
+
+    names = {"m": Words(), "F": F, "x": torch.randint(9, (35, 20)), "y": torch.randint(9, (700,))}
+    assert measure("F.cross_entropy(m(x), y)", names, timed=False).batch == 20

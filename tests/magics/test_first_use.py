@@ -251,3 +251,22 @@ def test_vars_accounts_for_all_that_torch_counts(start_cuda_kernel):
     assert "hold 138 MiB on cuda:0" in text and "torch counts 138 MiB of tensors.\n" in text + "\n"
     kernel.run("%gpu free")
     assert kernel.value("torch.cuda.memory_allocated()") == 54 * 2**20
+
+
+def test_a_compiled_function_is_refused_with_the_cure_and_a_selective_checkpoint_is_paged(
+    start_cuda_kernel,
+):
+    kernel = start_cuda_kernel()
+    kernel.run(MLP + "x = x.cuda()\nexpected = torch.autograd.grad(model(x).mean(), model[0].bias)")
+    kernel.run("torch.cuda.empty_cache(); card.resize(90 << 20)\n%fitbatch on")
+    run = kernel.run(
+        "from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts\n"
+        "saving = lambda: create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])\n"
+        "for _ in range(3):\n"
+        "    model.zero_grad()\n"
+        "    checkpoint(model, x, use_reentrant=False, context_fn=saving).mean().backward()"
+    )
+    assert "a selective checkpoint" in run.text
+    assert kernel.value("torch.allclose(model[0].bias.grad, expected[0])")
+    run = kernel.run("torch.compile(lambda: model(x).mean(), backend='aot_eager')()", check=False)
+    assert "Compile the model instead" in run.stderr

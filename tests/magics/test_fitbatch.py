@@ -152,3 +152,28 @@ def test_a_config_file_turns_it_on(start_kernel, tmp_path):
     profile.mkdir()
     (profile / "ipython_config.py").write_text("c.JupyterGPU.fitbatch = '--micro-batch 8'")
     assert SPLIT in start_kernel({"IPYTHONDIR": str(tmp_path)}).run(MODEL + "step()").text
+
+
+# Each makes the cell's first model call in an odd place.
+FIRST_CALLS = [
+    "with torch.device('meta'): nn.Linear(2, 2)(torch.ones(2, 2))\nassert torch.ones(1).is_cpu",
+    "frozen = nn.Linear(8, 2).requires_grad_(False); torch.jit.trace(lambda a: frozen(a) * 2, x)",
+    "with torch._subclasses.FakeTensorMode(): nn.Linear(3, 3)(torch.ones(2, 3))",
+    "def broken(a):\n    out = model(a); torch._dynamo.graph_break(); return out.sum()\n"
+    "torch.compile(broken, backend='aot_eager')(x).backward()",
+    "pending.backward(retain_graph=True)",
+    "torch.autograd.grad(pending, model[0].bias, retain_graph=True)",
+]
+
+
+@pytest.mark.parametrize("head", ["", "%%fitbatch --micro-batch 8\n"], ids=["on", "magic"])
+def test_a_cell_trains_wherever_its_first_model_call_is(kernel, head):
+    kernel.run(MODEL + "step(); expected = model[0].weight.grad")
+    kernel.run("pending = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum()")
+    kernel.run("%fitbatch on --micro-batch 8")
+    for first in FIRST_CALLS:
+        assert SPLIT in kernel.run(f"{head}{first}\nstep()").text, first
+        assert kernel.value("torch.allclose(expected, model[0].weight.grad, atol=1e-7)")
+        assert kernel.value(f"{IS_PLAIN} and not torch._C._len_torch_function_stack()")
+    kernel.run("torch.no_grad()(model)(x[:1, :2]);")
+    assert "batch 32 as 4 × 8" in kernel.run("%fitbatch").text

@@ -3,7 +3,8 @@
 Shapes only suggest it: an LSTM's batch is its second dimension, class weights may be as many as
 the samples, and a detector takes a list of images. So each guess must first run at another batch
 size. Of those that do, the one wins that the engine of `%%fitbatch` proves to keep the samples
-apart, in the whole expression or else in its first model call.
+apart, in the whole expression or else in its first model call. Failing that, it is the one whose
+proof got furthest.
 """
 
 from __future__ import annotations
@@ -27,9 +28,10 @@ from jupyter_gpu.advice.scale.expression import (
 )
 from jupyter_gpu.advice.scale.sandbox import WeightGuard, borrowed
 from jupyter_gpu.advice.scale.tracing import Tracer
-from jupyter_gpu.fitting.probing import keeps_apart
+from jupyter_gpu.fitting.probing import share_kept_apart
 from jupyter_gpu.oom import is_out_of_memory
 
+_CLEAR_LEAD = 0.1  # of the forward
 _MOST_GUESSES = 8  # for each dimension of the leading tensor
 
 
@@ -51,23 +53,26 @@ def find_batch(
             return is_out_of_memory(error)
         return True
 
-    def is_proven(cut: Cut, code: CodeType) -> bool:
+    def proven_share(cut: Cut, code: CodeType) -> float:
         guess = replace(step, cut=cut)
         try:
             with borrowed(step.modules, device, train):
                 inputs = inputs_of(guess)
                 module = _AsModule(guess, code, inputs)
-                return keeps_apart(module, tensors_in(inputs), cut.dims)
+                return share_kept_apart(module, tensors_in(inputs), cut.dims)
         except torch.OutOfMemoryError:
-            return False
+            return 0
 
     lists, cuts = list(_lists(step)), list(_dimensions(step))
+    shares = dict.fromkeys(cuts, 0.0)
     if not (lists and _is_ragged(step)):
         for code, cut in itertools.product((step.code, step.first_call), cuts):
-            if runs(cut) and is_proven(cut, code):
+            shares[cut] = proven_share(cut, code) if runs(cut) else 0
+            if shares[cut] == 1:
                 found = replace(step, cut=cut)
                 return found, f"The batch is {_place(found)}." if _leading_dim(found) else None
-    found = replace(step, cut=next(filter(runs, lists + cuts), cuts[0]))
+    furthest = [cut for cut in cuts if shares[cut] >= max(shares.values()) - _CLEAR_LEAD]
+    found = replace(step, cut=next(filter(runs, lists + furthest), cuts[0]))
     return found, (
         f"The batch is taken to be {_place(found)}, which could not be proven. If your batch size "
         f"is not {found.batch:,}, these figures are wrong."

@@ -51,7 +51,9 @@ class PagingMode(internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and is_for_a_subclass(types):
-            return NotImplemented
+            return func(*args, **(kwargs or {})) if internals.is_symbolic() else NotImplemented
+        if args and internals.is_unwrapped_number(func, args[0]):
+            args = internals.wrap_number(args[0]), *args[1:]
         kwargs, operator = kwargs or {}, operator_of(func)
         with internals.no_torch_function():
             if not self.is_on:

@@ -64,7 +64,8 @@ class Why(NamedTuple):
 class CannotSplit(Exception):
     """The call's samples cannot be run apart. A text stands for `Reason.MODEL`."""
 
-    def __init__(self, why: Why | Reason | str) -> None:
+    def __init__(self, why: Why | Reason | str, progress: float = 0) -> None:
+        self.progress = progress  # the share of the forward that was found to keep them apart
         why = Why(Reason.MODEL, why) if isinstance(why, str) else why
         self.why = why if isinstance(why, Why) else Why(why)
         super().__init__(str(self.why))

@@ -162,6 +162,36 @@ def in_transform() -> bool:
     return bool(dual or _C._are_functorch_transforms_active() or _C._get_tracing_state())
 
 
+def is_symbolic() -> bool:
+    """Whether operators are being traced by the jit, or run on fake tensors."""
+    return bool(_C._get_tracing_state() or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE))
+
+
+def is_unwrapped_number(operator: Any, first: object) -> bool:
+    """TorchScript holds sizes in tensors, which reach a mode as numbers that torch refuses."""
+    if type(first) not in (int, float, bool):
+        return False
+    schema = operator._schema
+    takes_numbers = _C._should_allow_numbers_as_tensors(schema.name.partition("::")[2])
+    return str(schema.arguments[0].type) == "Tensor" and not takes_numbers
+
+
+def wrap_number(number: float) -> Tensor:
+    with no_modes():
+        dtype = torch.float64 if type(number) is float else None
+        return torch.tensor(number, dtype=dtype, device="cpu")
+
+
+def trace_check() -> tuple[Any, str]:
+    """The function with which `torch.jit.trace` compares two traces."""
+    return torch.jit._trace, "_check_trace"
+
+
+def in_selective_checkpoint() -> bool:
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
 def has_hooks(node: Node) -> bool:
     """Whether Python hooks sit on the node. Handles of one node share a dictionary."""
     for register in (node.register_hook, node.register_prehook):
@@ -284,7 +314,9 @@ def insert_mode(mode: TorchFunctionMode) -> None:
         return
     stack = [_C._pop_torch_function_stack() for _ in range(mode_count())][::-1]
     stack = [other for other in stack if other is not mode]
-    stack.insert(int(bool(stack) and _sets_device(stack[0])), mode)  # that one must stay lowest
+    # `set_default_device` wants its mode lowest. `with torch.device(...)` pops whatever is on top.
+    is_default = bool(stack) and _sets_device(stack[0]) and hasattr(stack[0], "old_device")
+    stack.insert(int(is_default), mode)
     for other in stack:
         _C._push_on_torch_function_stack(other)
 

@@ -99,6 +99,8 @@ def _checks(backward: bool) -> list[Callable[[], bool]]:
         (
             internals.any_autocast(),
             internals.in_transform(),
+            internals.is_symbolic(),
+            getattr(*internals.trace_check()),
             internals.in_backward(),
             internals.global_hooks(),
             internals.hooks_of(module),

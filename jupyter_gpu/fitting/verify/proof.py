@@ -170,7 +170,8 @@ def prove(call: Call, hollowing: Hollowing, only: InDims | None = None) -> Proof
                         "%s cannot be split along %s: %s", call.name, in_dims.dims, refusal.why
                     )
                     reasons.append((following.position, refusal.why))
-        raise CannotSplit(max(reasons, key=lambda reason: reason[0])[1])
+        position, why = max(reasons, key=lambda reason: reason[0])
+        raise CannotSplit(why, progress=position / max(len(first.trace.nodes), 1))
 
 
 def _rehearse_whole(

@@ -55,6 +55,8 @@ def rehearse(
     transcript: Transcript | None = None,
 ) -> Rehearsal:
     """On the whole batch, with `hollowing`, it needs no room. Raises CannotSplit."""
+    if internals.in_selective_checkpoint():
+        raise CannotSplit("a selective checkpoint around it keeps the results of every run")
     trace = Trace(inputs, call.snapshot.buffers.covers, strict=True, hollowing=hollowing)
     done = Rehearsal(trace)
     try:

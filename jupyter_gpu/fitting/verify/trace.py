@@ -123,6 +123,9 @@ class Trace(internals.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and is_for_a_subclass(types):
             return NotImplemented
+        if args and internals.is_unwrapped_number(func, args[0]):
+            self.note_effect("its TorchScript code computes with sizes")
+            args = internals.wrap_number(args[0]), *args[1:]
         kwargs, operator = kwargs or {}, operator_of(func)
         with internals.no_torch_function():
             if not self.is_on or self.is_reading:
