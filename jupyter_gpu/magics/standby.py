@@ -25,10 +25,12 @@ class _Door(NamedTuple):
     owner: str | None  # a class, or else the module itself
     name: str
     wakes: Callable[..., bool] = lambda *args, **kwargs: True
+    behind: str | None = None  # the method through which the call came, and goes in again
 
 
 _DOORS = {
-    "torch.nn.modules.module": _Door("Module", "__call__"),
+    # To replace `__call__` itself, Python would have to visit every subclass.
+    "torch.nn.modules.module": _Door("Module", "_call_impl", behind="__call__"),
     "torch.autograd": _Door(None, "backward"),
     "transformers.generation.utils": _Door("GenerationMixin", "generate"),
     # Ahead of compiled code, within which the patches must not change.
@@ -111,7 +113,7 @@ class Standby:
                 self._wake()
             elif door.name != "__exit__" or not self.has_woken:
                 return original(*args, **kwargs)
-            return getattr(owner, door.name)(*args, **kwargs)
+            return getattr(owner, door.behind or door.name)(*args, **kwargs)
 
         self._patches.append(Patch(owner, door.name, enter))
         self._patches[-1].apply()

@@ -18,7 +18,7 @@ def step():
     optimizer.step()
 """
 SPLIT = "A batch of 32 runs as 4 micro-batches of 8, as asked."
-IS_PLAIN = "nn.Module.__call__ is nn.Module._wrapped_call_impl"
+IS_PLAIN = "not any(hasattr(f, '__wrapped__') for f in (nn.Module.__call__, nn.Module._call_impl))"
 
 
 @pytest.fixture
