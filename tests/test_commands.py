@@ -45,6 +45,7 @@ ABSENT = """IPython ipykernel jupyter_client jupyter_server ipywidgets bqplot tr
 
 @pytest.mark.card
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_the_report_for_a_real_gpu_needs_no_jupyter(tmp_path):
     hiding = f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))"
     (tmp_path / "sitecustomize.py").write_text(hiding)
@@ -58,6 +59,7 @@ def test_the_report_for_a_real_gpu_needs_no_jupyter(tmp_path):
     assert "| Split, built-in loss | conv_net |" in report and "(sizes: " in report
 
 
+@pytest.mark.long
 def test_the_benchmarks_print_their_tables():
     sections = "time", "memory", "sizes"
     done = python("-m", "benchmarks", *sections, "--models", "tiny_mlp", "--pairs", "3")

@@ -67,6 +67,7 @@ def check_quickstart(text):
     assert "Relative difference from the plain gradient" in text
 
 
+@pytest.mark.long
 def test_the_quickstart_splits_on_this_machine(tmp_path):
     check_quickstart(execute("quickstart.ipynb", tmp_path, {}))
 
@@ -84,6 +85,7 @@ def test_a_notebook_about_the_monitor_runs(tmp_path, name):
 
 @pytest.mark.hub
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_fine_tuning_goes_through_an_oom_and_learns(tmp_path):
     text = execute("finetune_hugging_face.ipynb", tmp_path, {})
     assert re.search(r"GPT2LMHeadModel, training: batch \d+ as \d+ ×", text), text
@@ -98,6 +100,7 @@ def on_the_card(name, kernel):
 
 @pytest.mark.card
 @pytest.mark.hub
+@pytest.mark.long
 def test_trl_is_split_and_learns(start_cuda_kernel):
     text = on_the_card("finetune_trl.ipynb", start_cuda_kernel())
     assert re.search(r"training: batch 8 as \d+ ×", text), text
@@ -107,6 +110,7 @@ def test_trl_is_split_and_learns(start_cuda_kernel):
 
 @pytest.mark.card
 @pytest.mark.hub
+@pytest.mark.long
 def test_fastai_is_split_and_tells_the_pictures_apart(start_cuda_kernel):
     text = on_the_card("fastai_pictures.ipynb", start_cuda_kernel())
     assert re.search(r"training: batch 64 as \d+ ×", text) and "BatchNorm" in text, text

@@ -44,11 +44,16 @@ def _variables_of(frames: list[FrameType]) -> list[dict[str, object]]:
 
 def _finished_frames() -> list[FrameType]:
     """Formatters cache those of every traceback. A generator's may only be waiting."""
-    running = {f for top in sys._current_frames().values() for f, _ in traceback.walk_stack(top)}
+    running = {
+        id(frame)  # since a frame that refers to itself would outlive this call
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+    }
     return [
         item
         for item in gc.get_objects()
-        if type(item) is FrameType and item not in running and not item.f_code.co_flags & _RESUMABLE
+        if type(item) is FrameType and id(item) not in running
+        if not item.f_code.co_flags & _RESUMABLE
     ]
 
 

@@ -50,7 +50,8 @@ def find_holders(
 
     # Weights belong to the model, not to its optimizer or to a variable for one of its layers.
     def precedence(name: str) -> tuple[int, bool, int]:
-        return _rank(namespace[name]), not name[:1].isalpha(), -sum(found[name].values())
+        size = sum(found[name].values()) if name.isidentifier() else 0  # others keep their order
+        return _rank(namespace[name]), not name[:1].isalpha(), -size
 
     for name in sorted(filter(found.__getitem__, found), key=precedence):
         for device in sorted({device for device, _ in found[name]}):

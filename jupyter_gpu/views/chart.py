@@ -38,8 +38,7 @@ _STYLE = f"""<style>
 .jupyter-gpu-chart .bqplot .toolbar_div, .jupyter-gpu-chart .bqplot .domain {{display: none}}
 .jupyter-gpu-chart .bqplot .axis .tick line {{stroke: {GREY} !important; opacity: .2}}
 .jupyter-gpu-chart .bqplot text {{font: 11px system-ui, sans-serif !important}}
-.jupyter-gpu-chart .bqplot .axis .tick text {{fill: {GREY} !important}}
-.jupyter-gpu-chart .bqplot .axis .tick text {{transform: translateY(6px)}}
+.jupyter-gpu-chart .bqplot .axis .tick text {{fill: {GREY} !important; transform: translateY(6px)}}
 .jupyter-gpu-chart .bqplot svg {{background: none !important}}
 .jupyter-gpu-chart:has(.bqplot path.line) .jupyter-gpu-hint {{display: none}}
 .jupyter-gpu-chart {{container-type: inline-size}}
@@ -160,6 +159,7 @@ class Chart:
         """nbclient saves every widget's last state, shown or not."""
         self._whole = False
         self._set(self._figures, value="")
+        self._set(self._footer, value="")
 
     def close(self) -> None:
         """`Widget.close` leaves a widget's children, scales and layouts open."""

@@ -66,7 +66,7 @@ def figures(scene: Scene) -> str:
 
 
 def style_of_figures(selector: str) -> str:
-    return _STYLE.replace("QUERY", "container").replace(".", f"{selector} .")
+    return f"{selector}{{{_STYLE.replace('QUERY', 'container')}}}"
 
 
 def _svg(scene: Scene, content: str) -> str:

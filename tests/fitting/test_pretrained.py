@@ -90,10 +90,12 @@ def assert_right(result, tolerance=FLOAT32):
     assert result["buffers"] < tolerance
 
 
+@pytest.mark.long
 def test_distilgpt2_with_padded_labels():
     assert_right(in_a_process(distilgpt2))
 
 
+@pytest.mark.long
 def test_resnet_with_batchnorm_in_eval_mode():
     """In float64: float32's rounding grows to some 1e-3 in this model's gradient."""
     assert_right(in_a_process(resnet, False, 0.6, 2, torch.float64), ROUNDING)

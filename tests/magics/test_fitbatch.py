@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.support.kernel import Kernel
+
 pytestmark = pytest.mark.kernel
 
 MODEL = """
@@ -22,8 +24,21 @@ IS_PLAIN = "not any(hasattr(f, '__wrapped__') for f in (nn.Module.__call__, nn.M
 
 
 @pytest.fixture
-def kernel(start_kernel):
+def fresh(start_kernel):
     return start_kernel({"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"), {"CUDA_VISIBLE_DEVICES": ""})
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    shared_kernel.run("%reload_ext jupyter_gpu\n%config JupyterGPU.fitbatch = False")
+    return shared_kernel
 
 
 def test_a_note_is_calm_and_the_report_is_a_table_with_a_bar(kernel):
@@ -105,7 +120,8 @@ def test_so_is_a_cell_under_the_magic(kernel):
     assert "cannot reach" in kernel.run("%%fitbatch\n!python absent.py").text
 
 
-def test_on_leaves_other_cells_alone_and_imports_no_torch(kernel):
+def test_on_leaves_other_cells_alone_and_imports_no_torch(fresh):
+    kernel = fresh
     kernel.run("%fitbatch on --max-memory 1GB")
     run = kernel.run("import asyncio, sys\nprint('out')\nawait asyncio.sleep(0, 42)")
     assert (run.stdout, run.result, run.displays, run.stderr) == ("out\n", "42", [], "")
@@ -115,7 +131,8 @@ def test_on_leaves_other_cells_alone_and_imports_no_torch(kernel):
     assert "Standby" not in kernel.run("sys.meta_path").result
 
 
-def test_on_protects_a_cell_that_imports_torch_itself_until_off(kernel):
+def test_on_protects_a_cell_that_imports_torch_itself_until_off(fresh):
+    kernel = fresh
     kernel.run("%fitbatch on --micro-batch 8")
     assert SPLIT in kernel.run(MODEL + "step(); split = model[0].weight.grad").text
     assert "batch 32 as 4 × 8" in kernel.run("%fitbatch").text

@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.kernel
-
 # Noisy curves, with an OOM or a change of pause in every update: the dearest day there can be.
 DAY = """
 import random

@@ -27,4 +27,4 @@ def test_nbclient_saves_a_small_picture_that_nbconvert_exports(nvml, tmp_path, o
     assert set(output.data) == {"text/html", "text/plain"}
     assert "peak memory" in output.data["text/plain"]
     assert 'src="data:image/svg+xml;base64,' in HTMLExporter().from_notebook_node(notebook)[0]
-    assert path.stat().st_size <= 40_000
+    assert path.stat().st_size <= (45_000 if options else 10_000)  # nbclient stores widgets too
