@@ -1,4 +1,4 @@
-"""What happens at each model call, tensor operation and backward while a cell is watched."""
+"""What happens at each model call, backward and optimizer step while a cell is watched."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from jupyter_gpu.fitting import batching, capture, checkpointing, recording
 from jupyter_gpu.fitting.capture import Anatomy, Call, anatomy_of
@@ -20,52 +19,22 @@ from jupyter_gpu.fitting.generation import Generation
 from jupyter_gpu.fitting.guard import Guard
 from jupyter_gpu.fitting.microbatch import Context
 from jupyter_gpu.fitting.planning import Hints
-from jupyter_gpu.fitting.recording import Activations, DataAliases, ModelCall, Operation, Tape
+from jupyter_gpu.fitting.recording import Activations, ModelCall, Tape
 from jupyter_gpu.fitting.recovery import Backward, Recovery
 from jupyter_gpu.fitting.runner import Runner
-from jupyter_gpu.fitting.utils import cards, graph, interception, internals, placeholder, pytree
+from jupyter_gpu.fitting.utils import cards, graph, interception, internals, placeholder
 from jupyter_gpu.fitting.utils.errors import RunsBackward, forget, is_oom, mark_unrecoverable
-from jupyter_gpu.fitting.utils.report import Where
-from jupyter_gpu.oom import clear_frames
+from jupyter_gpu.fitting.watcher import Place, Watcher
 
-_GRAD: Any = Tensor.grad
-_TRIVIAL = placeholder.METADATA | {
-    _GRAD.__get__,
-    _GRAD.__set__,
-    Tensor.__hash__,
-    internals.SET_GRAD_MODE,
-}
-_HOOKING = (Tensor.register_hook, Tensor.retain_grad)
 _LARGE_OUTPUT = 1 << 18  # bytes; below that, a loss without a gradient is not worth watching
 _PATIENCE = 4  # backwards that a call may wait through while operations are still recorded
-_is_compiling, _is_traced = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling
-
-
-class _Watcher(TorchFunctionMode):
-    """Hands the session each torch function between a model call and its backward."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            _is_traced()
-            or func in _TRIVIAL
-            or interception.listener != self._session.thread
-            or _is_compiling()
-        ):
-            return func(*args, **kwargs) if kwargs else func(*args)
-        if len(types) > 1 and placeholder.Lazy in types and set(types) - {placeholder.Lazy, Tensor}:
-            # Another subclass may get there first, and take the placeholder for a plain tensor.
-            args, kwargs = placeholder.materialize((args, kwargs))
-        return self._session.operate(func, args, kwargs or {})
 
 
 class Session:
-    """Is handed every outermost model call, operation and backward, by the patches.
+    """Is handed every outermost model call, backward and optimizer step, by the patches.
 
-    Between a call and its backward it has a function mode on, which records the operations on the
-    tape. While it runs anything itself, both the mode and the patches are off.
+    Between a call and its backward it has the watcher on. While it runs anything itself, both the
+    watcher and the patches are off.
     """
 
     def __init__(self, context: Context, splits: bool) -> None:
@@ -73,7 +42,7 @@ class Session:
         self.thread = threading.get_ident()
         self.journal, self.tape, self._splits = context.journal, Tape(), splits
         self.planner, self._last_chunk = context.planner, context.last_chunk
-        self._activations, self._data = Activations(self.tape, context), DataAliases()
+        self._activations = Activations(self.tape, context)
         self.guard, self._pager = Guard(context, self.tape, splits), context.pager
         self.runner = Runner(context, self._activations, self.guard)
         self.recovery = Recovery(self.runner, self._activations)
@@ -83,29 +52,17 @@ class Session:
         self.footprint = Footprint(context, self.tape, self.models)
         self.sharded: str | None = None
         self.running: Call | None = None
-        self._watcher = _Watcher(self)
-        self._watching = False
-        self.place: tuple[Where, str | None] = "cell", None  # for an OOM that the pager meets
+        self._watcher = Watcher(context, self.tape, self.runner, self.recovery, lambda: self.place)
+        self.place: Place = "cell", None  # for an OOM that the pager meets
         self._is_negligible = False  # whether the last call was too small to watch
         self._within: str | None = None
         self._needs_graph = False  # whether DistributedDataParallel looks through the outputs
-
-    def _pause(self) -> None:
-        interception.listener = 0
-        if self._watching:
-            internals.remove_mode(self._watcher)
-
-    def _resume(self, watching: bool) -> None:
-        self._watching = watching
-        if watching:
-            internals.insert_mode(self._watcher)
-        interception.listener = self.thread
 
     def open(self) -> None:
         """Beside a failed step's graph even moving the data can run out, so that is watched."""
         self._pager.on_oom = self._pager_ran_out
         self.guard.open()
-        self._resume(self.planner.leftovers.may_hold_memory)
+        self._watcher.resume(self.planner.leftovers.may_hold_memory)
 
     def _pager_ran_out(self, error: BaseException) -> bool:
         """Returns whether an earlier cell's failed step was in the way, and is gone now."""
@@ -114,7 +71,7 @@ class Session:
 
     def optimizer_step(self, optimizer: torch.optim.Optimizer, begins: bool) -> None:
         """Its functions are watched, so that even a surprise there is one that the pager gets."""
-        self._pause()
+        self._watcher.pause()
         watches = False
         try:
             self.place = "optimizer" if begins else "cell", None
@@ -126,7 +83,7 @@ class Session:
             elif not begins:
                 self.footprint.after_optimizer(optimizer)
         finally:
-            self._resume(watches or self._awaits_a_backward())
+            self._watcher.resume(watches or self._awaits_a_backward())
 
     def _keep_weights(self) -> None:
         try:
@@ -143,9 +100,7 @@ class Session:
         return any(steps - call.step < _PATIENCE for call in waiting)
 
     def close(self, finished: bool) -> None:
-        interception.listener = 0
-        internals.remove_mode(self._watcher)
-        self._watching = False
+        self._watcher.close()
         self._last_chunk.let_go()
         if finished:
             self.runner.settle()
@@ -175,7 +130,7 @@ class Session:
             if not anatomy.is_wrapper:
                 self.guard.unwatched_call()
             return self._look_through(module, anatomy, method, function, args, kwargs)
-        watching = self._watching
+        watching = self._watcher.is_on
         if anatomy.negligible and not (watching or kwargs) and _within(args, anatomy.negligible):
             try:
                 interception.listener, self._is_negligible = 0, True
@@ -189,7 +144,7 @@ class Session:
                 interception.listener = self.thread
         self._is_negligible = False
         try:
-            self._pause()
+            self._watcher.pause()
             if cards.is_capturing():  # the graph would record the snapshot's copies
                 watching = False
                 self.guard.capture()
@@ -209,7 +164,7 @@ class Session:
             call.rewind()
         finally:
             self.running, self.place = None, ("loss" if watching else "cell", None)
-            self._resume(watching)
+            self._watcher.resume(watching)
         return function(*args, **kwargs)
 
     def _look_through(
@@ -325,104 +280,29 @@ class Session:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
-        watching = self._watching
+        watching = self._watcher.is_on
         try:
-            self._pause()
+            self._watcher.pause()
             with self.guard.aside():
                 yield
         finally:
-            self._resume(watching)
-
-    def operate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A tensor operation outside the models. The mode is off while this runs."""
-        try:
-            interception.listener = 0
-            if function in _HOOKING:
-                args = placeholder.materialize(args)
-                result = function(*args, **kwargs)
-                recording.watch_hook(function, args[0], result)
-                return result
-            entry = None
-            if (
-                torch.is_grad_enabled()
-                and _needs_gradient(args, kwargs)
-                and not cards.is_capturing()
-            ):
-                entry = Operation(function, args, kwargs, self.tape.margin)
-            if waiting := self.runner.waiting:
-                name, operands = (
-                    getattr(function, "__name__", ""),
-                    pytree.tensors_in((args, kwargs)),
-                )
-                if recording.changes_in_place(name, kwargs) or waiting.is_affected_by(
-                    name, [*operands]
-                ):
-                    self.runner.settle()
-            since = internals.next_sequence_number()
-            collectives = internals.collectives_so_far()
-            try:
-                result = function(*args, **kwargs)
-            except RuntimeError as error:
-                result = self._operation_failed(function, args, kwargs, entry, error, collectives)
-            if self._last_chunk.measuring:
-                self._last_chunk.note(result)
-            if args and (entry is None or function in recording.THROUGH_DATA):
-                self._data.watch(function, args[0], result, kwargs)
-            if entry is not None and not entry.released:
-                entry.is_scalar = type(result) is Tensor and not result.dim()
-                if internals.collectives_so_far() != collectives:
-                    entry.flaw = "the loss exchanges data with other processes"
-                if recording.attach(entry, entry.results(result, args), since):
-                    self.tape.add(entry)
-            return result
-        finally:
-            interception.listener = self.thread
-
-    def _operation_failed(
-        self,
-        function: Any,
-        args: Any,
-        kwargs: Any,
-        entry: Any,
-        error: RuntimeError,
-        collectives: int,
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        if not is_oom(error) or internals.collectives_so_far() != collectives:
-            raise error
-        # Any other writes to a tensor only once it has all the memory that it needs.
-        half_done = name.startswith(("_foreach", "_fused")) and name.endswith("_")
-        if not (half_done or name in ("batch_norm", "instance_norm")) and self.guard.take_over(
-            error
-        ):
-            self.journal.oom(error, *self.place)
-            clear_frames(error)
-            if entry is not None and entry.rng_state:
-                entry.rng_state.restore()
-            try:
-                return function(*args, **kwargs)
-            except RuntimeError as again:
-                return self._operation_failed(function, args, kwargs, entry, again, collectives)
-        if recording.changes_in_place(name, kwargs) or self.place[0] != "loss":
-            raise error
-        operands = list(pytree.tensors_in((args, kwargs)))
-        return self.recovery.operation(lambda: function(*args, **kwargs), entry, operands, error)
+            self._watcher.resume(watching)
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         """`autograd.Function.apply`, which no mode gets to see."""
-        if not self._watching:
+        if not self._watcher.is_on:
             return function(*placeholder.materialize(args), **kwargs)
         try:
-            self._pause()
+            self._watcher.pause()
             args = placeholder.materialize(args)
-            return self.operate(function, args, kwargs)
+            return self._watcher.operate(function, args, kwargs)
         finally:
-            self._resume(True)
+            self._watcher.resume(True)
 
     def backward(self, run: Callable[[Backward], Any]) -> Any:
         watching = False
         try:
-            self._pause()
+            self._watcher.pause()
             self._last_chunk.reach_backward()
             calls = self.tape.waiting() if self.tape.calls else []
             self.place = "backward", calls[-1].name if calls else None
@@ -440,7 +320,7 @@ class Session:
             return result
         finally:
             self.place = "loss" if self.tape.calls and self.tape.waiting() else "cell", None
-            self._resume(watching)
+            self._watcher.resume(watching)
 
     def backward_inside_a_model(self) -> None:
         call = self.running
@@ -467,9 +347,3 @@ def _is_redirected(module: nn.Module) -> bool:
 
 def _within(args: Sequence[Any], elements: int) -> bool:
     return len(args) == 1 and type(args[0]) is Tensor and args[0].numel() <= elements
-
-
-def _needs_gradient(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if args and type(args[0]) is Tensor and args[0].requires_grad:
-        return True
-    return any(tensor.requires_grad for tensor in pytree.tensors_in((args, kwargs)))
