@@ -31,7 +31,7 @@ class Footprint:
         """`models` has weak references."""
         self._journal, self._budget = context.journal, context.budget
         self._tape, self._models = tape, models
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._is_counted = False
 
     def before_backward(self, calls: list[ModelCall]) -> None:
@@ -50,8 +50,8 @@ class Footprint:
             self._journal.memory = replace(self._journal.memory, activations=saved)
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
-        if self._journal.steps <= _FIRST_STEPS or optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)
+        if (steps := self._steps.get(optimizer, 0)) < _FIRST_STEPS:
+            self._steps[optimizer] = steps + 1
             self.weigh()
 
     def weigh(self) -> None:
@@ -59,12 +59,12 @@ class Footprint:
             models = [model for ref in self._models.values() if (model := ref()) is not None]
             weights = [t for model in models for t in (*model.parameters(), *model.buffers())]
             trained = [t for t in weights if t.requires_grad and t.is_leaf]
-            state = [*pytree.tensors_in([[*each.state.values()] for each in self._optimizers])]
+            state = [*pytree.tensors_in([[*each.state.values()] for each in self._steps])]
             gradients = [weight.grad for weight in trained if weight.grad is not None]
             known = self._journal.memory
             rest = 0
             if torch.cuda.is_initialized() and not (known.weights and self._tape.waiting()):
-                rest = _allocated() - _bytes_on_cards([*weights, *gradients, *state])
+                rest = cards.allocated_on_all() - _bytes_on_cards([*weights, *gradients, *state])
             self._journal.memory = replace(
                 known,
                 weights=max(known.weights, _bytes(weights)),
@@ -103,7 +103,3 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 def _bytes_on_cards(tensors: Iterable[Tensor]) -> int:
     storages = {internals.storage_of(t) for t in tensors if t.is_cuda and host.is_array(t)}
     return sum(storage.nbytes() for storage in storages)
-
-
-def _allocated() -> int:
-    return sum(cards.allocated(torch.device("cuda", i)) for i in range(torch.cuda.device_count()))

@@ -27,7 +27,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jupyter_gpu.fitting.planning import memory
-from jupyter_gpu.fitting.utils import errors, graph, host, internals, pytree
+from jupyter_gpu.fitting.utils import cards, errors, graph, host, internals, pytree
 from jupyter_gpu.fitting.utils.journal import Say
 from jupyter_gpu.oom import classify, clear_frames
 
@@ -83,14 +83,14 @@ class Leftovers:
         """At the first OOM. Returns the bytes that came back, as far as they can be counted."""
         if not self._due:
             return 0
-        self._due, freed, before = False, graph.Freed(), _allocated()
+        self._due, freed, before = False, graph.Freed(), cards.allocated_on_all()
         if error := _last_error():
             memory.release(error, None, freed)
         gc.collect()
         roots, self._roots = self._roots, []
         _offload([tensor for root in roots if (tensor := root()) is not None], freed)
         memory.empty_cache()
-        return max(before - _allocated(), freed.total())
+        return max(before - cards.allocated_on_all(), freed.total())
 
 
 def _last_error() -> BaseException | None:
@@ -122,8 +122,3 @@ def _offload(roots: list[Tensor], freed: graph.Freed) -> None:
     with internals.as_plain_tensors():
         for node in sorted(graph.walk(t.grad_fn for t in roots), key=internals.sequence_number):
             internals.replace_saved(node, pack, unpack)
-
-
-def _allocated() -> int:
-    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return sum(map(torch.cuda.memory_allocated, cards))

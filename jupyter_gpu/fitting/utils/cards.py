@@ -31,6 +31,12 @@ def allocated(card: torch.device) -> int:
     return int(torch.cuda.memory_stats_as_nested_dict(card)["allocated_bytes"]["all"]["current"])
 
 
+def allocated_on_all() -> int:
+    """0 while CUDA has not started."""
+    indices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return sum(allocated(torch.device("cuda", index)) for index in indices)
+
+
 def is_capturing() -> bool:
     """Whether the current stream is recording a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
