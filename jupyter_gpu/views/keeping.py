@@ -15,7 +15,8 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from jupyter_gpu.patching import Patch
@@ -90,9 +91,10 @@ class Keeper:
 
         def show(display_ids: set[str]) -> None:
             for display_id in filter(display_ids.__contains__, self._kept):
-                content = self._kept[display_id]()._asdict()
-                content["transient"] = {"display_id": display_id}
-                real(publisher.pub_socket, "display_data", content, header, publisher.topic)
+                with _harmlessly():
+                    content = self._kept[display_id]()._asdict()
+                    content["transient"] = {"display_id": display_id}
+                    real(publisher.pub_socket, "display_data", content, header, publisher.topic)
             self._absent.clear()
 
         def send(
@@ -110,14 +112,12 @@ class Keeper:
                 return pass_on()
             with self._lock:
                 clears_now = False
-                try:
+                with _harmlessly():
                     if self._request is header:
                         parts = _parts(message, content, parent)
                         if self._mutes(*parts[:2]):
                             return None
                         clears_now = self._before(*parts, show)
-                except Exception:
-                    _log.debug("A display could not be kept", exc_info=True)
                 sent = pass_on()
                 if clears_now:
                     show(set(self._kept))
@@ -153,6 +153,14 @@ class Keeper:
             self._is_due = False
             show(set(self._kept))
         return False
+
+
+@contextmanager
+def _harmlessly() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        _log.debug("A display could not be kept", exc_info=True)
 
 
 def _parts(message: Any, content: Any, parent: Any) -> tuple[str, Any, str | None]:

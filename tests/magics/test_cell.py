@@ -220,6 +220,14 @@ def test_the_view_and_the_user_s_last_output_outlive_clear_output(kernel, clear,
     assert kernel.value("'send' in vars(get_ipython().kernel.session)") is False
 
 
+@pytest.mark.parametrize("wait", [False, True])
+def test_a_display_that_cannot_be_drawn_again_costs_the_cell_nothing(kernel, wait):
+    kernel.run("from jupyter_gpu import magics\nfrom IPython.display import clear_output")
+    broken = "magics._loaded[get_ipython()].keeper.keep('broken', lambda: 1 / 0)"
+    summary, printed = kernel.run(f"%%gpu\n{broken}\nclear_output({wait}); print('kept')").screen
+    assert "peak memory" in summary and printed == "kept\n"
+
+
 def test_what_an_output_widget_clears_is_not_the_cell(kernel):
     kernel.run("import ipywidgets, IPython; out = ipywidgets.Output()")
     run = kernel.run("%%gpu\nwith out:\n    IPython.display.clear_output(wait=True); print(1)")
