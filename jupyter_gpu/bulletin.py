@@ -5,6 +5,7 @@ The server extension keeps it in a file, and names that file in its kernels' env
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 
 VARIABLE = "JUPYTER_GPU_BULLETIN"
 OUTPUT_KEY = "jupyter_gpu"  # in a view's metadata, by which the server knows it in a notebook
+WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"  # a live chart's, among its data
 
 
 @dataclass(frozen=True)
@@ -46,5 +48,6 @@ def page() -> str | None:
     return bulletin.page if (bulletin := read()) else None
 
 
+@functools.cache
 def _this_kernel() -> str:
     return Path(sys.modules["ipykernel"].get_connection_file()).name

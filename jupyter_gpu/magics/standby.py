@@ -26,6 +26,7 @@ class _Door(NamedTuple):
     name: str
     wakes: Callable[..., bool] = lambda *args, **kwargs: True
     behind: str | None = None  # the method through which the call came, and goes in again
+    outlasts: bool = False  # Python may have looked it up before the engine woke
 
 
 _DOORS = {
@@ -36,7 +37,9 @@ _DOORS = {
     # Ahead of compiled code, within which the patches must not change.
     "torch._dynamo.eval_frame": _Door(None, "_callback_from_stance", bool),
     # A `with` block that began before the engine woke must still end through the engine's patch.
-    "torch.autograd.grad_mode": _Door("inference_mode", "__exit__", lambda *args: False),
+    "torch.autograd.grad_mode": _Door(
+        "inference_mode", "__exit__", lambda *args: False, outlasts=True
+    ),
 }
 _held = 0
 
@@ -111,7 +114,7 @@ class Standby:
                 self.stop()
                 self.has_woken = True
                 self._wake()
-            elif door.name != "__exit__" or not self.has_woken:
+            elif not (door.outlasts and self.has_woken):
                 return original(*args, **kwargs)
             return getattr(owner, door.behind or door.name)(*args, **kwargs)
 

@@ -19,7 +19,7 @@ def _load_jupyter_server_extension(server: ServerApp) -> None:
     from jupyter_gpu.server import handlers, kernels, saving
 
     page = url_path_join(server.base_url, "jupyter-gpu")
-    server.web_app.add_handlers(".*$", handlers.routes(server.base_url))  # type: ignore[no-untyped-call]
+    server.web_app.add_handlers(".*$", handlers.routes(page))  # type: ignore[no-untyped-call]
     contents: Any = server.contents_manager
     contents.register_pre_save_hook(partial(saving.before_save, page))
     if not server.gateway_config.gateway_enabled:  # its kernels are on other machines

@@ -15,7 +15,6 @@ from typing import Any
 
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler, JupyterHandler
-from jupyter_server.utils import url_path_join
 from tornado import web
 
 from jupyter_gpu.server import kernels, reader
@@ -23,8 +22,8 @@ from jupyter_gpu.server import kernels, reader
 _RESOURCE = "jupyter_gpu"
 
 
-def routes(base_url: str) -> list[tuple[Any, ...]]:
-    root = re.escape(url_path_join(base_url, "jupyter-gpu"))
+def routes(path: str) -> list[tuple[Any, ...]]:
+    root = re.escape(path)
     page, style, script = (
         files("jupyter_gpu.server").joinpath(f"page.{kind}").read_text("utf-8")
         for kind in ("html", "css", "js")

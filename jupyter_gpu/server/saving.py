@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jupyter_gpu.bulletin import OUTPUT_KEY
+from jupyter_gpu.bulletin import OUTPUT_KEY, WIDGET_TYPE
 from jupyter_gpu.views.answer import Answer, page_link
-
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def before_save(page: str, model: dict[str, Any], **_: object) -> None:
@@ -26,7 +24,7 @@ def before_save(page: str, model: dict[str, Any], **_: object) -> None:
     for output, view in views:
         if any(v["view"] == view["view"] and v["seconds"] > view["seconds"] for _, v in views):
             _replace(output, Answer("This view went on in another cell, after a reload."))
-        elif _WIDGET in output["data"]:
+        elif WIDGET_TYPE in output["data"]:
             text = "This view was saved while a cell was running. `%gpu cells` has its figures."
             _replace(output, Answer(text, page_link(page)))
 

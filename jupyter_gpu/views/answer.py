@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from html import escape
 
 from jupyter_gpu.units import format_bytes
+from jupyter_gpu.views.scene import MEMORY, PAUSE
 
 _COLOURS = "#3b82c4", "#56b4e9", "#009e73", "#e69f00", "#999999"
 
@@ -88,7 +89,7 @@ class Link:
         return f"{self.words}: {self.path}"
 
     def html(self) -> str:
-        style = "color:#3584e4;font-size:.9em"
+        style = f"color:{MEMORY};font-size:.9em"
         return f'<a href="{escape(self.path)}" target="_blank" style="{style}">{self.words}</a>'
 
 
@@ -100,7 +101,7 @@ class Alert:
         return self.words
 
     def html(self) -> str:
-        return f'<div style="color:#d08700"><b>{_plain(self.words)}</b></div>'
+        return f'<div style="color:{PAUSE}"><b>{_plain(self.words)}</b></div>'
 
 
 def page_link(page: str | None) -> Link | None:

@@ -9,6 +9,7 @@ import bqplot
 import ipywidgets
 import numpy as np
 
+from jupyter_gpu.bulletin import WIDGET_TYPE
 from jupyter_gpu.views import picture
 from jupyter_gpu.views.answer import Answer
 from jupyter_gpu.views.scene import (
@@ -118,7 +119,7 @@ class Chart:
     def bundle(self) -> dict[str, Any]:
         """Written out, since ipywidgets 7 has no `_repr_mimebundle_`."""
         view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
-        return {"application/vnd.jupyter.widget-view+json": view}
+        return {WIDGET_TYPE: view}
 
     def update(self, scene: Scene, footer: Answer, whole: bool = False) -> int:
         """Returns the number of messages sent. `whole` also sends what has not changed."""

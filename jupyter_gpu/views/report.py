@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from jupyter_gpu.fitting.planning.notices import micro_batches
 from jupyter_gpu.fitting.utils.report import Oom, Report, Size
 from jupyter_gpu.units import format_bytes
 from jupyter_gpu.views.answer import Answer, Bar, Table
@@ -68,10 +69,8 @@ def _headline(report: Report) -> str:
 
 def _row(size: Size) -> list[str]:
     how = [_METHODS[size.method]]
-    if size.micro_batch and size.micro_batches > 1:
-        even = size.micro_batches * size.micro_batch == size.batch
-        most = "" if even else "at most "
-        how.insert(0, f"{size.micro_batches} micro-batches of {most}{size.micro_batch}")
+    if size.batch and size.micro_batch and size.micro_batches > 1:
+        how.insert(0, micro_batches(size.batch, size.micro_batches, size.micro_batch))
     else:
         how.insert(0, "the whole batch")
     phase = "training" if size.training else "evaluation"

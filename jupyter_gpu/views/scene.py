@@ -17,7 +17,7 @@ from jupyter_gpu.views import words
 MEMORY, BUSY, OOM, PAUSE, GREY = "#3584e4", "#1a9c6b", "#e5484d", "#d08700", "#7b828c"
 
 WIDTH = 880  # at most; px, as are all lengths here
-NARROW, TINY = 800, 540  # below these widths there are fewer words, and never smaller ones
+NARROW, TINY = 800, 540  # below these widths the picture has fewer words
 TOP, BOTTOM, RIGHT, LEFT = 18, 26, 26, 8  # margins around the curves
 INTERVALS = 6  # on the time axis
 _MOST_MARKS = 16  # of a kind: more would only blot out the curves

@@ -219,7 +219,7 @@ def test_when_hardly_anything_fits(capped, samples, works):
         ("model(xb)", "'xb' failed with NameError"),
         ("model", "'model' does not call a torch model"),
         ("model(3)", "passes no tensor"),
-        ("model(x.T)", "failed on a small batch, cut along the first dimension: RuntimeError"),
+        ("model(x.T)", "failed on a smaller batch: RuntimeError"),
         ("model(x).detach()", "add --inference"),
         ("frozen(x)", "add --inference"),
         ("lazy(x)", "call the model once first"),

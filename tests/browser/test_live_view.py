@@ -195,6 +195,28 @@ def test_every_epoch_is_there_after_a_night_offline(tab, server, gate, tmp_path,
 
 
 @in_both
+def test_the_chart_goes_on_after_a_gap_in_the_connection(tab, server, card, gate, app):
+    relay = Relay(server.port)
+    try:
+        notebook = busy(tab, server, app, f"%%gpu\n{AGE}\n{WAIT.format(str(gate))}", url=relay.url)
+        output = notebook.output(1)
+        expect(output).to_contain_text("10 h")
+        before = server.log.read_text().count("Starting buffering")
+        relay.cut()
+        wait_until(lambda: server.log.read_text().count("Starting buffering") > before)
+        card.set(used_mib=9 * 1024)
+        tab.wait_for_timeout(2500)  # for the kernel to learn of it
+        relay.mend()
+        expect(output).to_contain_text("9.0 / 15.0 GiB")
+        expect_line_to_rise(output, card)
+        gate.touch()
+        notebook.finish()
+        notebook.shut_down()
+    finally:
+        relay.close()
+
+
+@in_both
 def test_a_reload_in_mid_cell_ends_with_the_summary(tab, server, card, gate, app):
     notebook = busy(tab, server, app, "pass", f"%%gpu\n{WAIT.format(str(gate))}")
     expect(notebook.output(2).locator(MEMORY_LINE)).to_be_attached()

@@ -139,7 +139,4 @@ def _explained(expression: str) -> Iterator[None]:
     except ScaleError:
         raise
     except Exception as error:
-        raise ScaleError(
-            f"{expression!r} failed on a small batch, cut along the first dimension: "
-            + one_line(error)
-        ) from None
+        raise ScaleError(f"{expression!r} failed on a smaller batch: {one_line(error)}") from None
