@@ -1,7 +1,8 @@
 """The tensor operations between a model call and its backward: the loss, above all.
 
-A function mode sees each one. Those that need a gradient go on the tape, so that they can be redone.
-One that runs out of memory is tried again under the pager, and failing that goes to recovery.
+A function mode sees each one. Those that need a gradient go on the tape, so that they can be
+redone. One that runs out of memory is tried again under the pager, and failing that goes to
+recovery.
 """
 
 from __future__ import annotations
