@@ -3,17 +3,29 @@ import gc
 import pytest
 
 
+@pytest.fixture(scope="module")
+def thaw():
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap(thaw):
+    """Earlier tests' garbage must not free memory now, and a whole collection takes long."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def capped():
     """The capped allocator. It is process-wide, so its cap is always lifted afterwards."""
     from tests.fitting.harness import allocator
 
     device = allocator()
-    gc.freeze()  # earlier tests' garbage must not free memory now, and collections get quick
+    gc.freeze()  # what the allocator's first use has imported
     yield device
     device.cap(None)
     device.fail_after(None)
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -48,12 +48,6 @@ def precision(each_precision):
         pytest.skip("for time, the CPU has float64 and the card has the others")
     with by_default(harness.DEVICE, each_precision.dtype):
         yield each_precision
-    gc.unfreeze()
-
-
-def collect():
-    gc.collect()
-    gc.freeze()  # keeps the next collection short
 
 
 @functools.lru_cache(maxsize=1)
@@ -73,9 +67,9 @@ def test_kind(precision, capsys, name, scenario):
     in_float16 = name not in NOT_IN_FLOAT16 and zlib.crc32(name.encode()) % 2 == 1
     if harness.DEVICE == "cuda" and precision.autocast != in_float16 and not EVERY:
         pytest.skip("for time, this kind has the card's other precision")
-    collect()
     plain = plain_run(precision, name)
-    collect()
+    gc.collect()
+    gc.freeze()
     job, failure = Job(harness.allocator(), precision.autocast, scenario, plain.need), None
     try:
         job.run(kind.run)
