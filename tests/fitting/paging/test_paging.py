@@ -272,11 +272,15 @@ def test_paging_takes_no_more_than_the_host_has_free(capped, monkeypatch):
     monkeypatch.setattr(buffers.Buffers, "take", counted)
     monkeypatch.setattr(host, "available", lambda: host._RESERVE + 2**20 - in_use())
     monkeypatch.setattr(host, "_WORTH_CHECKING", 0)
-    made = []
-    with pytest.raises(torch.OutOfMemoryError), harness.room(capped, 2**20):  # noqa: SIM117
-        with jupyter_gpu.fitbatch() as fit:
+    made, fit = [], jupyter_gpu.fitbatch()
+
+    def fill(keep):  # in a frame without `made`, which would be named as the cause
+        with fit:
             while True:
-                made.append(torch.ones(20_000, device=DEVICE))
+                keep(torch.ones(20_000, device=DEVICE))
+
+    with pytest.raises(torch.OutOfMemoryError), harness.room(capped, 2**20):
+        fill(lambda tensor: made.append(tensor))
     assert 2**19 < in_use() <= 2**20 and "host memory" in fit.report.refusal
     assert all(tensor.sum() == 20_000 for tensor in made)
 
