@@ -25,7 +25,7 @@ from jupyter_gpu.fitting.batching import even_chunks
 from jupyter_gpu.fitting.capture import anatomy_of
 from jupyter_gpu.fitting.microbatch import Context
 from jupyter_gpu.fitting.planning import memory_of, micro_batches
-from jupyter_gpu.fitting.utils import cards, errors, graph, rng
+from jupyter_gpu.fitting.utils import cards, errors, graph, internals, rng
 from jupyter_gpu.fitting.utils.rng import RngState
 
 _FIRST_LOOK = 8  # calls until a larger size is tried again, and then twice as many each time
@@ -57,11 +57,13 @@ class Generation:
         """None if the call is to be made as any other code is."""
         anatomy, planner = anatomy_of(model), self._planner
         is_odd = anatomy.has_users_code or anatomy.runs_once() or anatomy.has_own_hooks()
+        draws = prompts.draws or rng.drops_out(model)
         if (
             is_odd
             or anatomy.sharded
             or not prompts.are_apart()
-            or (planner.exact and prompts.draws)
+            or any(map(internals.uses_batch_statistics, model.modules()))
+            or (planner.exact and draws)
         ):
             return None
         known: _Size = anatomy.sites.setdefault(self, _Size())
@@ -97,7 +99,7 @@ class Generation:
         if (tokens := prompts.joined(parts)) is None:
             first.restore()
             return None
-        self._tell(name, count, len(parts), largest, prompts.draws)
+        self._tell(name, count, len(parts), largest, draws)
         return tokens  # type: ignore[no-any-return]
 
     def _tell(self, name: str, count: int, chunks: int, size: int, draws: bool) -> None:

@@ -67,15 +67,15 @@ def test_a_split_is_announced_once_with_the_size_that_is_used(capped, capsys):
 
 
 @pytest.mark.parametrize(
-    ("build", "topic", "words"),
+    ("build", "options", "topic", "words"),
     [
-        (harness.with_batchnorm, "BatchNorm", "--exact"),
-        (harness.with_dropout, "random draws", "distribution"),
+        (harness.with_batchnorm, {"micro_batch": 8}, "BatchNorm", "Drop --micro-batch"),
+        (harness.with_dropout, {}, "random draws", "distribution"),
     ],
 )
 @pytest.mark.card_too
-def test_a_difference_gets_one_notice(capped, capsys, build, topic, words):
-    *_, report = fitted(capped, 0.35, build)
+def test_a_difference_gets_one_notice(capped, capsys, build, options, topic, words):
+    *_, report = fitted(capped, 0.35, build, **options)
     lines = notices(capsys.readouterr().err)
     assert sum(topic in line and words in line for line in lines) == 1
     assert not any(line.endswith("as with enough memory.") for line in lines)
@@ -128,49 +128,72 @@ def test_a_generous_max_memory_changes_nothing():
 
 @pytest.mark.card_too
 @pytest.mark.parametrize(
-    "build", [harness.with_batchnorm, lambda: harness.Net(lambda: nn.Dropout(0.2), depth=9)]
+    ("build", "exact", "why"),
+    [
+        (harness.with_batchnorm, False, "its BatchNorm needs"),
+        (lambda: harness.Net(lambda: nn.Dropout(0.2), depth=9), True, "--exact"),
+    ],
+    ids=["batchnorm", "dropout"],
 )
 @pytest.mark.parametrize(
     ("method", "host"),
     [("offload", harness.only_paged), ("recompute", nullcontext), ("recompute", harness.full_host)],
 )
-def test_exact_keeps_batchnorm_and_dropout_as_they_are(capped, capsys, build, method, host):
+def test_batchnorm_stays_as_it_is_and_so_does_exact_dropout(
+    capped, capsys, build, exact, why, method, host
+):
     def run(job):
         torch.manual_seed(1)
         return job.run()
 
     plain, job = Job(build), Job(build)
     need = harness.peak_of(capped, lambda: run(plain))
-    with harness.room(capped, 0.7 * need), host(), jupyter_gpu.fitbatch(exact=True) as fit:
+    with harness.room(capped, 0.7 * need), host(), jupyter_gpu.fitbatch(exact=exact) as fit:
         run(job)
     assert job.distance(plain) < ROUNDING
     assert apart(*(harness.flat(j.model.buffers()) for j in (job, plain))) < ROUNDING
     assert fit.report.ooms and fit.report.exact and fit.report.sizes[-1].method == method
-    assert "is not split into micro-batches, since --exact" in capsys.readouterr().err
+    assert f"is not split into micro-batches, since {why}" in capsys.readouterr().err
+
+
+@pytest.mark.card_too
+@pytest.mark.parametrize("share", [0.6, 0.25])
+def test_a_batch_that_is_sorted_by_class_learns_the_same(capped, precision, share):
+    """Each micro-batch would hold one class, which BatchNorm would then take out."""
+    plain, job = Job(harness.with_batchnorm), Job(harness.with_batchnorm)
+    for each in (plain, job):
+        each.y = each.y.sort().values
+        each.x += each.y[:, None, None]
+    need = harness.peak_of(capped, lambda: plain.run(5))
+    with harness.room(capped, share * need), jupyter_gpu.fitbatch() as fit:
+        job.run(5)
+    assert fit.report.ooms and fit.report.exact
+    assert job.distance(plain) < precision.rounding
 
 
 @pytest.mark.card_too
 def test_batchnorm_sees_eight_samples_unless_fewer_are_asked_for(capped):
-    *_, report = fitted(capped, 0.12, harness.with_batchnorm)
-    assert {size.micro_batch for size in report.sizes} <= {None, 8}
+    *_, report = fitted(capped, 0.12, harness.with_batchnorm, micro_batch=16)
+    assert min(size.micro_batch or 32 for size in report.sizes) == 8
     *_, report = fitted(capped, 0.12, harness.with_batchnorm, micro_batch=2)
     assert report.sizes[-1].micro_batch == 2
 
 
 @pytest.mark.card_too
-def test_exact_refuses_where_only_a_split_would_fit(capped):
+def test_batchnorm_is_refused_where_only_a_split_would_fit(capped):
     job = Job(harness.with_batchnorm)
     state = harness.flat([*job.model.parameters(), *job.model.buffers()])
     with (
         pytest.raises(torch.OutOfMemoryError),
         harness.room(capped, 2_800_000),
         harness.full_host(),
-        jupyter_gpu.fitbatch(exact=True) as fit,
+        jupyter_gpu.fitbatch() as fit,
     ):
         job.run()
-    assert fit.report.refusal.startswith(CANNOT) and "--exact" in fit.report.refusal
+    assert fit.report.refusal.startswith(CANNOT) and "--micro-batch N" in fit.report.refusal
     assert (harness.flat([*job.model.parameters(), *job.model.buffers()]) == state).all()
-    with harness.room(capped, 2_800_000), harness.full_host(), jupyter_gpu.fitbatch() as fit:
+    fit = jupyter_gpu.fitbatch(micro_batch=16)
+    with harness.room(capped, 2_800_000), harness.full_host(), fit:
         job.step()
     assert fit.report.differences == ("BatchNorm",)
 

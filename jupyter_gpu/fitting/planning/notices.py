@@ -39,7 +39,9 @@ _SMALLER = "Use smaller inputs, mixed precision or a smaller model."
 _ADVICE = {
     Reason.EXACT: "Lower the batch size, or drop --exact to split the batch.",
     Reason.SINGLE_SAMPLE: _SMALLER,
-    Reason.BATCHNORM: "Pass --micro-batch N to go below that, or use smaller inputs.",
+    Reason.BATCHNORM: "Lower the batch size. Or pass --micro-batch N, without --exact, to let "
+    "BatchNorm see micro-batches, which changes the result.",
+    Reason.FEW_FOR_BATCHNORM: "Pass a smaller --micro-batch, or use smaller inputs.",
 }
 
 
@@ -151,7 +153,7 @@ def exhausted(call: Call, plan: Plan, error: BaseException) -> str:
     if isinstance(plan, MicroBatch):
         what = f"a micro-batch of {plan.size} does not fit in {call.name}"
         is_floor = plan.spec.batchnorm and plan.size > 2
-        return with_advice(what, error, _ADVICE[Reason.BATCHNORM] if is_floor else _SMALLER)
+        return with_advice(what, error, _ADVICE[Reason.FEW_FOR_BATCHNORM] if is_floor else _SMALLER)
     assert isinstance(plan, Whole)
     what = f"{call.name} is not split, since {plan.why}, and does not fit whole"
     return with_advice(what, error, _ADVICE.get(plan.why.reason, "Lower the batch size."))

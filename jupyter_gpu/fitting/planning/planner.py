@@ -71,7 +71,10 @@ class Planner:
         self.micro_batch, self.exact = micro_batch, exact
         self._budget, self._remembered = budget, remembered
         self._sites: dict[Hashable, Site] = {}
-        self.leftovers, self.prover = Leftovers(journal.say), Prover(exact, pager, journal)
+        # BatchNorm on micro-batches changes what a model learns, so the user has to ask for it.
+        self.splits_batchnorm = micro_batch is not None and not exact
+        self.leftovers = Leftovers(journal.say)
+        self.prover = Prover(exact, self.splits_batchnorm, pager, journal)
 
     def site(self, call: Call) -> Site:
         sites = call.anatomy.sites
@@ -235,7 +238,7 @@ class Planner:
         ):
             plan = split()
         if len(plan.chunks) == 1 and work > model.ceiling:
-            why = Reason.BATCHNORM if spec.batchnorm else Reason.SINGLE_SAMPLE
+            why = Reason.FEW_FOR_BATCHNORM if spec.batchnorm else Reason.SINGLE_SAMPLE
             return self._plan_whole(call, site, hints, Why(why))
         if trained and not (hints.lean or site.asked or site.trial.allows(call, spec)):
             return Paged(Why(Reason.ON_TRIAL), work)

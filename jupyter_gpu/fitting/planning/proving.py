@@ -29,8 +29,11 @@ from jupyter_gpu.fitting.verify import (
 
 
 class Prover:
-    def __init__(self, exact: bool, pager: Pager, journal: Journal) -> None:
-        self._exact, self._pager, self._journal = exact, pager, journal
+    def __init__(self, exact: bool, splits_batchnorm: bool, pager: Pager, journal: Journal) -> None:
+        self._exact = exact
+        self._splits_batchnorm = splits_batchnorm
+        self._pager = pager
+        self._journal = journal
 
     def find(self, call: Call, site: Site) -> Proof | Why:
         def widen(proof: Proof, positions: list[int]) -> dict[int, Conditions]:
@@ -65,7 +68,9 @@ class Prover:
         if len(spec.cost.shares) > 1 and not call.anatomy.shares:
             call.anatomy.shares = spec.cost.shares
             site.memory.found_room(site.memory.room and memory.queried_room(call.shares()))
-        if self._exact and (spec.batchnorm or spec.random):
+        if spec.batchnorm and not self._splits_batchnorm:
+            raise CannotSplit(Reason.BATCHNORM)
+        if spec.random and self._exact:
             raise CannotSplit(Reason.EXACT)
         return spec
 

@@ -42,8 +42,9 @@ class Reason(enum.Enum):
     MODEL = ""  # something that its forward does, which the detail names
     SINGLE_SAMPLE = "its batch has a single sample"
     TOO_LARGE = "the whole batch's forward does not fit, not even to be checked"
-    EXACT = "--exact keeps BatchNorm and random draws on the whole batch"
-    BATCHNORM = "BatchNorm would see fewer than 8 samples"
+    EXACT = "--exact keeps random draws on the whole batch"
+    BATCHNORM = "its BatchNorm needs the statistics of the whole batch"
+    FEW_FOR_BATCHNORM = "BatchNorm would see too few samples"
     OUTPUT_INSPECTED = "the gradient at one of its outputs is looked at"
     LOGITS = "only its logits do not fit"
     ON_TRIAL = "it is still being checked"

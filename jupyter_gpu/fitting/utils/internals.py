@@ -54,6 +54,13 @@ def keeps_running_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
+def uses_batch_statistics(module: nn.Module) -> bool:
+    """Whether it is a BatchNorm that now normalizes by the batch that it is given."""
+    if not isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return False
+    return module.training or module.running_mean is None
+
+
 def version(tensor: Tensor) -> int:
     """How often the tensor was changed in place, or -1 for one made in inference mode."""
     try:

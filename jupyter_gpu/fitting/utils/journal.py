@@ -15,7 +15,7 @@ Say = Callable[[str], None]
 
 DIFFERENCES = {
     "BatchNorm": "The result changes: BatchNorm now normalizes each micro-batch by itself, so the "
-    "gradient differs from the whole batch's. Use --exact to keep it as it was.",
+    "gradient differs from the whole batch's. Drop --micro-batch to keep it as it was.",
     "random draws": "The random draws (dropout, noise) are no longer those of a plain run with "
     "the same seed. Their distribution is the same. Use --exact to keep them as they were.",
     "a forward that was redone": "The result changes: this step's forward had to be redone with "

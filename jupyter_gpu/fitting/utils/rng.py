@@ -104,6 +104,12 @@ def may_draw(name: str) -> bool:
     return any(word in name for word in _DRAWING_WORDS.split())
 
 
+def drops_out(model: nn.Module) -> bool:
+    """Whether it has a dropout layer that is at work."""
+    layers = (layer for layer in model.modules() if "Dropout" in type(layer).__name__)
+    return any(layer.training and getattr(layer, "p", 1) for layer in layers)
+
+
 def module_may_draw(module: nn.Module) -> bool:
     """For torch.nn's own layers."""
     return isinstance(module, _DRAWING_MODULES) or "Dropout" in type(module).__name__
