@@ -56,7 +56,8 @@ def uuid(index: int) -> str:
 
 def _built(source: str, *flags: str) -> str:
     """The path of a library, which is compiled once for each source and torch."""
-    texts = (_HERE / source).read_bytes(), (_torch() / "version.py").read_bytes(), bytes(_torch())
+    files = _HERE / source, *sorted(_HERE.glob("*.h")), _torch() / "version.py"
+    texts = *(file.read_bytes() for file in files), bytes(_torch())
     key = hashlib.sha256(b"".join(texts)).hexdigest()[:16]
     library = Path(tempfile.gettempdir(), f"simulated-card-{key}.so")
     if not library.exists():
@@ -76,7 +77,7 @@ def plug_in():
         raise RuntimeError("the simulated card must be plugged in before torch is imported")
     folder = _torch() / "lib"
     linked = f"-L{folder}", f"-Wl,-rpath,{folder}", "-lc10", "-lc10_cuda", "-ltorch_cpu"
-    kernels = _built("kernels.cpp", *linked, "-ltorch_cuda")
+    kernels = _built("kernels.cpp", "-Wno-interference-size", *linked, "-ltorch_cuda")
     # Global symbols that were loaded first win over those of CUDA's own libraries.
     runtime = ctypes.CDLL(_built("runtime.cpp", "-Wl,-soname,libcuda.so.1"), ctypes.RTLD_GLOBAL)
     os.environ |= {INHERITED: "1", "USE_HUB_KERNELS": "0"}

@@ -149,13 +149,23 @@ class _RnnDropout:
 
     def __init__(self) -> None:
         self.is_due_a_seed: Callable[[int], bool]
-        self._keys: dict[int, int] = {}
+        self._states: dict[int, Tensor] = {}
 
-    def next_key(self, device: torch.device) -> int:
-        if self.is_due_a_seed(device.index) or device.index not in self._keys:
-            self._keys[device.index] = hash(_draw(device)) % 2**62
-        self._keys[device.index] += 1
-        return self._keys[device.index]
+    def state(self, device: torch.device) -> Tensor:
+        """As in torch's RNN.cpp, a dispatch mode sees the seed being drawn and read."""
+        if self.is_due_a_seed(device.index) or device.index not in self._states:
+            generator = torch.cuda.default_generators[device.index]
+            seed = aten.empty((), dtype=torch.int64, device=device)
+            seed = aten._local_scalar_dense(aten.random_(seed, generator=generator))
+            options = {"dtype": torch.uint8, "layout": torch.strided, "device": device}
+            self._states[device.index] = aten._cudnn_init_dropout_state(0.5, True, seed, **options)
+        return self._states[device.index]
+
+
+def rnn_dropout_state(rate, train, seed, *, dtype, layout=None, device=None, pin_memory=False):
+    state = torch.empty(8, dtype=dtype, device=device)
+    _on_host(state).view(torch.int64).fill_(seed % 2**62)
+    return state
 
 
 rnn_dropout = _RnnDropout()
@@ -192,7 +202,7 @@ def rnn(
     sizes,
     state,
 ):
-    key = rnn_dropout.next_key(x.device) if rate and train else 0
+    key = int(_on_host(state).view(torch.int64).add_(1)) if rate and train else 0
     options = mode, per_layer, layers, batch_first, rate * train, both, sizes, key
     found = _apart(
         lambda: _recur(*options, *(t if t is None else _on_host(t) for t in (x, h, c, *weights)))
@@ -224,16 +234,55 @@ def _through_cudnn(mode: int, packed: bool) -> Callable[..., Any]:
         if torch.is_autocast_enabled("cuda"):
             x, h, c, *weights = (t if t is None else t.half() for t in (x, h, c, *weights))
         per_layer = len(weights) // (layers * (1 + both))
-        options = mode, h.shape[-1], 0, layers, batch_first, rate, train, both, sizes, None
-        with torch.autocast("cuda", enabled=False):
-            return aten._cudnn_rnn(x, weights, per_layer, None, h, c, *options)[: 2 + (mode == 2)]
+        with torch._C.DisableTorchFunction(), torch.autocast("cuda", enabled=False):
+            state = rnn_dropout.state(x.device) if rate and train else None
+            options = mode, h.shape[-1], 0, layers, batch_first, rate, train, both, sizes, state
+            # The flat weights are a new tensor on the first weight's storage.
+            flat = torch.empty(0, dtype=weights[0].dtype, device=x.device)
+            flat.set_(torch._C.TensorBase.untyped_storage(weights[0]))
+            return aten._cudnn_rnn(x, weights, per_layer, flat, h, c, *options)[: 2 + (mode == 2)]
 
     return call
 
 
-def addmm_into(total, a, b, dtype, *, beta=1, alpha=1, out):
+def _through_cell(name: str) -> Callable[..., Any]:
+    """A cell's two products are done by then. This is the rest, for autograd to see through."""
+
+    def lstm(from_input, from_hidden, c, input_bias=None, hidden_bias=None):
+        gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+        entering, forgetting, new, leaving = gates.chunk(4, 1)
+        c = forgetting.sigmoid() * c + entering.sigmoid() * new.tanh()
+        return leaving.sigmoid() * c.tanh(), c, gates.detach()
+
+    def gru(from_input, from_hidden, h, input_bias=None, hidden_bias=None):
+        ours = _biased(from_input, input_bias).chunk(3, 1)
+        theirs = _biased(from_hidden, hidden_bias).chunk(3, 1)
+        reset, update = ((ours[i] + theirs[i]).sigmoid() for i in (0, 1))
+        new = (ours[2] + reset * theirs[2]).tanh()
+        return new + update * (h - new), new.detach()
+
+    return {"lstm": lstm, "gru": gru}[name]
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
+
+
+def _widened(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """cuBLAS takes 16-bit factors and gives a 32-bit product."""
-    return out.copy_(torch.addmm(total.to(dtype), a.to(dtype), b.to(dtype), beta=beta, alpha=alpha))
+
+    def call(*args: Any, out: Tensor | None = None, **scales: Any) -> Tensor:
+        *operands, dtype = args
+        result = product(*(x.to(dtype) for x in operands), **scales)
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    return call
+
+
+def histogram(x, bins=100, low=0, high=0):
+    """Only CUDA's takes integers."""
+    wide = torch.float64 if not x.is_floating_point() else x.dtype
+    return _on_card(torch.histc(_on_host(x).to(wide), bins, low, high), x)
 
 
 def _plainly(kernel: Callable[..., Any], counted: Callable[[], Any]) -> Callable[..., Any]:
@@ -265,7 +314,13 @@ def register(counted: Callable[[], Any]) -> None:
         "cudnn_batch_norm_backward": batch_norm_backward,
         "_fused_rms_norm": rms_norm,
         "_fused_rms_norm_backward": rms_norm_backward,
-        "addmm.dtype_out": addmm_into,
+        **{
+            f"{name}.{form}": _widened(getattr(torch, name))
+            for name in ("mm", "addmm", "bmm", "baddbmm")
+            for form in ("dtype", "dtype_out")
+        },
+        "histc": histogram,
+        "_cudnn_init_dropout_state": rnn_dropout_state,
         "_cudnn_rnn": rnn,
         "_cudnn_rnn_backward": rnn_backward,
         "_cudnn_rnn_flatten_weight": lambda weights, *_: weights[0].new_empty(0),
@@ -275,3 +330,6 @@ def register(counted: Callable[[], Any]) -> None:
         for key in ("AutogradCUDA", "CUDA"):
             _library.impl(f"{name}.input", _through_cudnn(mode, packed=False), key)
             _library.impl(f"{name}.data", _through_cudnn(mode, packed=True), key)
+    for name in ("lstm", "gru"):
+        for key in ("AutogradCUDA", "CUDA"):
+            _library.impl(f"_thnn_fused_{name}_cell", _through_cell(name), key)

@@ -2,19 +2,27 @@
 // the kernels is the real thing: dispatch, autocast, autograd's threads, the caching allocator.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
 #include <atomic>
 #include <ctime>
 #include <map>
+#include <set>
+#include <thread>
 
-extern "C" void card_note_sync();
+extern "C" void card_note_sync(int card, void* stream);
+extern "C" bool card_stream_may_use(int card, void* stream, const void* data, bool writes);
+extern "C" bool card_driver_takes(int card, int64_t bytes);
+extern "C" void card_driver_lets_go();
 extern "C" int64_t card_limit();
 
 namespace {
@@ -111,6 +119,52 @@ struct Rollback {
   }
 };
 
+// CUDA loads each kernel at its first use, and each thread makes a cuBLAS handle of its own.
+struct Driver {
+  std::mutex lock;
+  int64_t kernel_bytes = 0, handle_bytes = 0;
+  std::set<std::string> loaded;
+  std::set<std::thread::id> handles;
+
+  void prepare(const std::string& name, int card) {
+    std::lock_guard guard(lock);
+    const auto thread = std::this_thread::get_id();
+    if (handle_bytes && among(name, {"mm", "addmm", "bmm"}) && !handles.count(thread)) {
+      TORCH_CHECK(card_driver_takes(card, handle_bytes), "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`");
+      handles.insert(thread);
+    }
+    if (kernel_bytes && !loaded.count(name)) {
+      TORCH_CHECK(card_driver_takes(card, kernel_bytes), "CUDA error: out of memory");
+      loaded.insert(name);
+    }
+  }
+} driver;
+
+void use_on_stream(const Tensor& tensor, c10::Device card, bool writes, const std::string& name) {
+  if (!tensor.numel()) return;
+  const auto stream = c10::cuda::getCurrentCUDAStream(card.index());
+  TORCH_CHECK(card_stream_may_use(stream.device_index(), stream.stream(), tensor.storage().data(), writes),
+              "the simulated card found a missing wait: ", name, " uses memory that another stream may still be using");
+}
+
+bool is_pinned(const Tensor& tensor) {
+  cudaPointerAttributes found;
+  cudaPointerGetAttributes(&found, tensor.const_data_ptr());
+  return found.type == cudaMemoryTypeHost;
+}
+
+// Returns whether the host waits for it. Only pinned memory can be written while the host goes on.
+bool copy_with_host(const Tensor& to, const Tensor& from, bool non_blocking) {
+  const auto& near = to.is_cuda() ? from : to;
+  const auto card = (to.is_cuda() ? to : from).device();
+  if (!non_blocking || !near.numel()) return !non_blocking;
+  if (!is_pinned(near)) return from.is_cuda();
+  use_on_stream(near, card, /*writes=*/from.is_cuda(), "copy_");
+  const auto stream = c10::cuda::getCurrentCUDAStream(card.index()).unwrap();
+  at::getHostAllocator(at::kCUDA)->record_event(near.data_ptr(), near.storage().data_ptr().get_context(), stream);
+  return false;
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const auto name = schema.name().substr(schema.name().find("::") + 2);
@@ -121,6 +175,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::optional<c10::Device> card, stranger;
   std::optional<at::Generator> generator;
   std::vector<std::pair<Tensor, Tensor>> written;
+  std::vector<std::pair<Tensor, bool>> used;  // and whether it is written
   bool waits = among(name, {"nonzero", "masked_select", "_unique", "unique_", "equal", "bincount"}) ||
                (name == "repeat_interleave" && given.back().isNone());
 
@@ -140,6 +195,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         }
         card = card.value_or(tensor.device());
         auto view = seen_from_host(tensor);
+        used.emplace_back(tensor, alias && alias->isWrite());
         if (alias && alias->isWrite()) written.emplace_back(tensor, view);
         return view;
       }));
@@ -148,10 +204,16 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK(!stranger || may_mix, "Expected all tensors to be on the same device, but found at least two devices, ",
               *card, " and ", *stranger, "! (in ", name, ")");
   if (is_copy && stranger) copied += given[0].toTensor().nbytes();
-  if (waits || (is_copy && stranger && stranger->is_cpu() && !given[2].toBool())) card_note_sync();
+  if (!(is_copy && stranger)) {  // a copy between devices needs no kernel
+    driver.prepare(name, card->index());
+    C10_CUDA_KERNEL_LAUNCH_CHECK();  // which raises what an earlier call of the runtime left unread
+  }
 
   ++launches;
   const auto start = thread_ns();
+  for (auto& [tensor, writes] : used) use_on_stream(tensor, tensor.device(), writes, name);
+  if (is_copy && stranger && stranger->is_cpu()) waits = copy_with_host(given[0].toTensor(), given[1].toTensor(), given[2].toBool());
+  if (waits) card_note_sync(card->index(), c10::cuda::getCurrentCUDAStream(card->index()).stream());
   Rollback rollback;
   for (size_t i = 0; i < given.size(); ++i) {
     const bool is_statistic = schema.arguments()[i].name().starts_with("running_") && host[i].isTensor();
@@ -198,6 +260,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     stack->push_back(map_tensors(host[i], [&](const Tensor& result) {
       const auto dense = result.is_non_overlapping_and_dense() ? result : result.contiguous();
       auto made = at::empty_strided(dense.sizes(), dense.strides(), dense.options().device(*card));
+      use_on_stream(made, made.device(), /*writes=*/true, name);
       seen_from_host(made).copy_(dense);
       return made;
     }));
@@ -219,6 +282,12 @@ void card_replace(const char* space, const char* name) {
 }
 void card_replace_allocation() { library("aten").impl("empty.memory_format", &empty).impl("empty_strided", &empty_strided); }
 void card_set_work(int64_t count, int64_t ns) { launches = count, kernel_ns = ns; }
+void card_set_driver_costs(int64_t kernel, int64_t handle) {
+  std::lock_guard guard(driver.lock);
+  driver.kernel_bytes = kernel, driver.handle_bytes = handle;
+  driver.loaded.clear(), driver.handles.clear();
+  card_driver_lets_go();
+}
 void card_fail_at(int64_t request) { doomed = request; }
 int64_t card_requests() { return requests; }
 bool card_rnn_is_due_a_seed(int card) {  // once after each time that the generator's state was set

@@ -1,5 +1,6 @@
-// Stands in for CUDA's runtime and driver. A card's memory is host memory with a capacity, every
-// stream is always finished, and launching a real kernel is an error: kernels.cpp does the work.
+// Stands in for CUDA's runtime and driver. A card's memory is host memory with a capacity, and
+// launching a real kernel is an error: kernels.cpp does the work at once. streams.h keeps the order
+// that a real card would have guaranteed.
 #include <driver_types.h>
 #include <malloc.h>
 #include <sys/mman.h>
@@ -14,16 +15,22 @@
 #include <map>
 #include <mutex>
 #include <sstream>
+#include <string>
 #include <vector>
+
+#include "streams.h"
 
 namespace {
 
 constexpr int kMostCards = 8, kHost = -1;
 struct Region { size_t size; int card; };
+struct Event { double ms = 0; Streams::Clock clock; };
 struct Machine {
   std::mutex lock;
   std::map<char*, Region> regions;
+  Streams streams;
   int64_t used[kMostCards] = {}, most[kMostCards] = {}, taken[kMostCards] = {}, total[kMostCards];
+  int64_t taken_by_driver[kMostCards] = {};
   Machine() {
     std::fill_n(total, kMostCards, int64_t{15} << 30);
     // Each kernel makes its result on the host first. Fresh pages for that would double its time.
@@ -35,12 +42,20 @@ Machine& machine() { static auto* one = new Machine; return *one; }  // outlives
 thread_local int current = 0;
 thread_local cudaError_t last = cudaSuccess;
 std::atomic<int64_t> syncs{0}, mallocs{0}, queries{0}, limit{INT64_MAX};
-std::atomic<bool> has_context[kMostCards], capturing{false};
+std::atomic<int64_t> pinned{0}, registered{0}, pinned_limit{INT64_MAX}, early_releases{0};
+std::atomic<bool> has_context[kMostCards], capturing{false}, busy{false};
 
 int setting(const char* name, int otherwise) { auto* text = getenv(name); return text ? atoi(text) : otherwise; }
 std::atomic<bool> started{false};
 
-// As CUDA does, reads CUDA_VISIBLE_DEVICES once, when anyone first asks. It takes numbers only.
+// A card's number, from itself or from the start of its UUID. -1 if it is neither.
+int number_of(const std::string& name) {
+  unsigned number;
+  if (sscanf(name.c_str(), "GPU-%2x", &number) == 1) return static_cast<int>(number) - 0xa0;
+  return sscanf(name.c_str(), "%u", &number) == 1 ? number : -1;
+}
+
+// As CUDA does, reads CUDA_VISIBLE_DEVICES once, when anyone first asks, and up to its first mistake.
 const std::vector<int>& visible() {
   static const auto chosen = [] {
     started = true;
@@ -48,26 +63,38 @@ const std::vector<int>& visible() {
     const char* text = getenv("CUDA_VISIBLE_DEVICES");
     std::vector<int> found;
     std::istringstream list(text ? text : "0,1,2,3,4,5,6,7");
-    for (int number; list >> number && number >= 0 && number < installed; list.ignore()) found.push_back(number);
+    for (std::string name; std::getline(list, name, ',');) {
+      const int number = number_of(name);
+      if (number < 0 || number >= installed) break;
+      found.push_back(number);
+    }
     return found;
   }();
   return chosen;
 }
 int cards() { return visible().size(); }
-int64_t room(int card) { auto& m = machine(); return std::max<int64_t>(0, m.total[card] - m.taken[card] - m.used[card]); }
+int64_t room(int card) {
+  auto& m = machine();
+  return std::max<int64_t>(0, m.total[card] - m.taken[card] - m.taken_by_driver[card] - m.used[card]);
+}
 cudaError_t fail(cudaError_t error) { return last = error; }
 cudaError_t ok() { return cudaSuccess; }
 cudaError_t waited() { ++syncs; return capturing ? fail(cudaErrorStreamCaptureUnsupported) : ok(); }
+Streams& streams() { return machine().streams; }
+Streams::Id named(void* stream) { return {current, stream}; }
 template <class T> cudaError_t give(T* place, T value) { if (place) *place = value; return ok(); }
 double now_ms() { return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+bool may_pin(size_t size) { return static_cast<int64_t>(size) <= pinned_limit - pinned; }
+
 cudaError_t map(void** data, size_t size, int card) {
   std::lock_guard guard(machine().lock);
+  if (card == kHost && !may_pin(size)) return fail(cudaErrorMemoryAllocation);
   if (card != kHost && static_cast<int64_t>(size) > room(card)) return fail(cudaErrorMemoryAllocation);
   *data = size ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) : nullptr;
   if (*data == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
   if (size) machine().regions[static_cast<char*>(*data)] = {size, card};
-  if (card == kHost) return ok();
+  if (card == kHost) return pinned += size, ok();
   machine().most[card] = std::max(machine().most[card], machine().used[card] += size);
   has_context[card] = true, ++mallocs;
   return ok();
@@ -80,7 +107,8 @@ cudaError_t unmap(void* data) {
   auto [size, card] = found->second;
   machine().regions.erase(found);
   munmap(data, size);
-  if (card != kHost) machine().used[card] -= size;
+  if (card == kHost) pinned -= size; else machine().used[card] -= size;
+  streams().wait_for_card(card == kHost ? current : card);
   return waited();
 }
 
@@ -93,7 +121,22 @@ void card_set_taken(int card, int64_t bytes) { machine().taken[card] = bytes; }
 void card_set_limit(int64_t bytes) { limit = bytes; }  // reported here, enforced in kernels.cpp
 void card_set_capturing(bool now) { capturing = now; }
 int64_t card_limit() { return limit; }
-void card_note_sync() { ++syncs; }
+void card_set_busy(bool now) { busy = now; }
+void card_set_pinned_limit(int64_t bytes) { pinned_limit = bytes; }
+void card_note_sync(int card, void* stream) { ++syncs, streams().wait_for_stream({card, stream}); }
+bool card_stream_may_use(int card, void* stream, const void* data, bool writes) {
+  return streams().use({card, stream}, data, writes);
+}
+bool card_driver_takes(int card, int64_t bytes) {  // memory that torch's allocator does not see
+  std::lock_guard guard(machine().lock);
+  if (bytes > room(card)) return false;
+  machine().taken_by_driver[card] += bytes;
+  return true;
+}
+void card_driver_lets_go() { std::fill_n(machine().taken_by_driver, kMostCards, 0); }
+int64_t card_pinned() { return pinned; }
+int64_t card_registered() { return registered; }
+int64_t card_early_releases() { return early_releases; }
 int64_t card_syncs() { return syncs; }
 int64_t card_mallocs() { return mallocs; }
 int64_t card_queries() { return queries; }
@@ -132,6 +175,23 @@ cudaError_t cudaMalloc(void** data, size_t size) { return map(data, size, curren
 cudaError_t cudaHostAlloc(void** data, size_t size, unsigned) { return map(data, size, kHost); }
 cudaError_t cudaFree(void* data) { return unmap(data); }
 cudaError_t cudaFreeHost(void* data) { return unmap(data); }
+cudaError_t cudaHostRegister(void* data, size_t size, unsigned) {
+  std::lock_guard guard(machine().lock);
+  if (machine().regions.count(static_cast<char*>(data))) return fail(cudaErrorHostMemoryAlreadyRegistered);
+  if (!may_pin(size)) return fail(cudaErrorMemoryAllocation);
+  machine().regions[static_cast<char*>(data)] = {size, kHost};
+  pinned += size, registered += size;
+  return ok();
+}
+cudaError_t cudaHostUnregister(void* data) {
+  std::lock_guard guard(machine().lock);
+  auto found = machine().regions.find(static_cast<char*>(data));
+  if (found == machine().regions.end()) return fail(cudaErrorHostMemoryNotRegistered);
+  early_releases += streams().is_in_use(data);
+  pinned -= found->second.size, registered -= found->second.size;
+  machine().regions.erase(found);
+  return ok();
+}
 
 // For `backend:cudaMallocAsync`: a pool for each card, named by its number, that caches nothing.
 cudaError_t cudaMallocAsync(void** data, size_t size, void*) { return map(data, size, current); }
@@ -171,22 +231,26 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, int, void*)
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, int) { memmove(to, from, size); return waited(); }
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size, void*) { memset(to, value, size); return ok(); }
 
-cudaError_t cudaDeviceSynchronize() { return waited(); }
+cudaError_t cudaDeviceSynchronize() { streams().wait_for_card(current); return waited(); }
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) { give(least, 0); return give(most, -3); }
 cudaError_t cudaStreamCreateWithPriority(void** stream, unsigned, int) { return give<void*>(stream, new int64_t); }
-cudaError_t cudaStreamSynchronize(void*) { return waited(); }
-cudaError_t cudaStreamQuery(void*) { return ok(); }
-cudaError_t cudaStreamWaitEvent(void*, void*, unsigned) { return ok(); }
+cudaError_t cudaStreamSynchronize(void* stream) { streams().wait_for_stream(named(stream)); return waited(); }
+cudaError_t cudaStreamQuery(void* stream) { streams().wait_for_stream(named(stream)); return ok(); }
+cudaError_t cudaStreamWaitEvent(void* stream, Event* event, unsigned) { streams().follow(named(stream), event->clock); return ok(); }
 cudaError_t cudaStreamIsCapturing(void*, int* status) { return give<int>(status, capturing); }
 cudaError_t cudaStreamGetCaptureInfo(void*, int* status, ...) { return give(status, 0); }
 cudaError_t cudaThreadExchangeStreamCaptureMode(int*) { return ok(); }
-cudaError_t cudaEventCreateWithFlags(double** event, unsigned) { return give(event, new double{}); }
-cudaError_t cudaEventDestroy(double* event) { delete event; return ok(); }
-cudaError_t cudaEventRecord(double* event, void*) { return give(event, now_ms()); }
-cudaError_t cudaEventRecordWithFlags(double* event, void*, unsigned) { return give(event, now_ms()); }
-cudaError_t cudaEventQuery(double*) { return ok(); }
-cudaError_t cudaEventSynchronize(double*) { return waited(); }
-cudaError_t cudaEventElapsedTime(float* ms, double* start, double* end) { return give<float>(ms, *end - *start); }
+cudaError_t cudaEventCreateWithFlags(Event** event, unsigned) { return give(event, new Event); }
+cudaError_t cudaEventDestroy(Event* event) { delete event; return ok(); }
+cudaError_t cudaEventRecord(Event* event, void* stream) { return give(event, {now_ms(), streams().now(named(stream))}); }
+cudaError_t cudaEventRecordWithFlags(Event* event, void* stream, unsigned) { return cudaEventRecord(event, stream); }
+cudaError_t cudaEventQuery(Event* event) {
+  if (busy && !streams().has_ended(event->clock)) return fail(cudaErrorNotReady);
+  streams().wait_for(event->clock);
+  return ok();
+}
+cudaError_t cudaEventSynchronize(Event* event) { streams().wait_for(event->clock); return waited(); }
+cudaError_t cudaEventElapsedTime(float* ms, Event* start, Event* end) { return give<float>(ms, end->ms - start->ms); }
 
 cudaError_t __cudaGetKernel(void** kernel, const void*) { return give<void*>(kernel, &last); }
 cudaError_t __cudaLaunchKernel(...) { return fail(cudaErrorNotSupported); }
