@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-_owed: list[Undo] = []
 _MISSING = object()
+
+
+class _Debts(threading.local):
+    """Each thread's own, since leaving one block also ends those that were entered after it."""
+
+    def __init__(self) -> None:
+        self.owed: list[Undo] = []
+
+
+_debts = _Debts()
 
 
 class Undo(AbstractContextManager[None]):
@@ -18,25 +28,28 @@ class Undo(AbstractContextManager[None]):
         self._action = action
 
     def __enter__(self) -> None:
-        _owed.append(self)
+        _debts.owed.append(self)
 
     def __exit__(self, *_: object) -> None:
-        if self in _owed:
-            settle(_owed.index(self))
+        owed = _debts.owed
+        if self in owed:
+            settle(owed.index(self))
 
 
 def depth() -> int:
-    return len(_owed)
+    return len(_debts.owed)
 
 
 def settle(down_to: int) -> None:
-    while len(_owed) > down_to:
+    """Ends this thread's open blocks, the latest first, until that many are left."""
+    owed = _debts.owed
+    while len(owed) > down_to:
         try:
-            _owed[-1]._action()
+            owed[-1]._action()
         except Exception:
-            _owed.pop()
+            owed.pop()
             raise
-        _owed.pop()
+        owed.pop()
 
 
 class Replaced(Undo):

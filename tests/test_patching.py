@@ -1,5 +1,6 @@
 """Temporary changes are taken back, in order, however their block ends."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -42,3 +43,20 @@ def test_an_inherited_attribute_is_inherited_again_afterwards():
     with Patched([(Child, "__repr__", lambda self: "patched")]):
         assert repr(Child()) == "patched"
     assert "__repr__" not in vars(Child)
+
+
+def test_one_threads_undo_never_runs_anothers():
+    def work():
+        with Undo(lambda: done.append("theirs")):
+            entered.set()
+            may_end.wait()
+
+    done, entered, may_end = [], threading.Event(), threading.Event()
+    thread = threading.Thread(target=work)
+    with Undo(lambda: done.append("ours")):
+        thread.start()
+        entered.wait()
+    early = list(done)
+    may_end.set()
+    thread.join()
+    assert early == ["ours"] and done == ["ours", "theirs"]
