@@ -36,6 +36,7 @@ _PATTERNS: dict[Action, re.Pattern[str]] = {
         r"could not create a primitive$|CUDNN_STATUS_NOT_SUPPORTED|valid cuDNN algorithm"
         r"|unable to find an engine|CUFFT_INTERNAL_ERROR|CUSOLVER_STATUS_INTERNAL_ERROR"
         r"|UR_RESULT_ERROR_OUT_OF_RESOURCES|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_NOT_INITIALIZED"
+        r"|CUDNN_STATUS_INTERNAL_ERROR\b"
     ),
     "host": re.compile(r"std::bad_alloc"),
 }

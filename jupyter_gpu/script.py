@@ -108,6 +108,8 @@ def fitbatch(
     for name, value in counts.items():
         if value is not None and not _is_count(value):
             raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
+    if exact not in (True, False):
+        raise ValueError(f"exact must be True or False, not {exact!r}")
     if batch_size and batch_size > LARGEST_COUNT:
         raise ValueError(f"batch_size must be at most {LARGEST_COUNT:,}, not {batch_size!r}")
     amount = parse_amount(max_memory) if isinstance(max_memory, str) else None

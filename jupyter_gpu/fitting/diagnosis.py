@@ -7,21 +7,21 @@ the batch comes only where the batch is what did not fit.
 
 from __future__ import annotations
 
-import gc
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from jupyter_gpu.fitting import planning
+from jupyter_gpu.fitting import adapters, planning, weights
 from jupyter_gpu.fitting.recording import ModelCall
 from jupyter_gpu.fitting.session import Session
-from jupyter_gpu.fitting.utils import host, pytree
-from jupyter_gpu.fitting.utils.errors import Figures, has_tag, operator_in, reason_of
+from jupyter_gpu.fitting.utils import pytree
+from jupyter_gpu.fitting.utils.errors import HALF_A_STEP, Figures, has_tag, operator_in, reason_of
 from jupyter_gpu.fitting.utils.logs import log_fault
 from jupyter_gpu.fitting.utils.report import Where
 from jupyter_gpu.oom import classify
@@ -57,34 +57,53 @@ def explain(
 ) -> tuple[Where, str]:
     """Where it struck, and the sentences that follow "cannot go on"."""
     frames = _frames(error)
-    stepping = _running(frames, "step", Optimizer) is not None and not reason_of(error)
-    action, figures = classify(error), Figures.of(error)
+    stepping = _in_an_update(frames)
+    figures = Figures.of(error)
     where: Where = "optimizer" if stepping else "cell"
-    if action == "host":
-        return where, (
-            "the machine's own memory (RAM) ran out, which micro-batches do not help with. "
-            "Load less data at a time."
-        )
-    if action == "loader":
-        return where, (
-            "memory ran out in the DataLoader, before the model got the batch. "
-            "Lower its batch_size, num_workers or prefetch_factor, or set pin_memory=False."
-        )
-    if action == "never":
-        return where, reason_of(error) or str(error)
-    if _in_a_compiled_function(frames) and not reason_of(error):
-        return where, (
-            "memory ran out inside a function under torch.compile, which cannot be run again. "
-            "Compile the model instead, as in `model = torch.compile(model)`."
-        )
-    text = causes(error, session, variables, _direct_cause(error, session, stepping))
+    text = _explanation(error, session, variables, stepping)
     if stepping:
-        text += " optimizer.step() may have applied a part of its update, so reload the weights."
+        text += f" {HALF_A_STEP}"
     if figures.requested and figures.free is not None:
         asked, free = format_bytes(figures.requested), format_bytes(figures.free)
         under = f" under a limit of {format_bytes(figures.limit)}" if figures.limit else ""
         text += f" (It asked for {asked}, with {free} free{under}.)"
     return where, text
+
+
+def _in_an_update(frames: list[FrameType]) -> bool:
+    """Within `optimizer.step()`, but not in a closure's forward or backward.
+
+    Except for L-BFGS, which calls its closure again after it has moved the weights.
+    """
+    optimizer = _running(frames, "step", Optimizer)
+    if optimizer is None or isinstance(optimizer, torch.optim.LBFGS):
+        return optimizer is not None
+    ours = Session.call.__code__, Session.backward.__code__
+    return not any(frame.f_code in ours for frame in frames)
+
+
+def _explanation(
+    error: BaseException, session: Session, variables: Variables | None, stepping: bool
+) -> str:
+    action = classify(error)
+    if action == "host":
+        return (
+            "the machine's own memory (RAM) ran out, which micro-batches do not help with. "
+            "Load less data at a time."
+        )
+    if action == "loader":
+        return (
+            "memory ran out in the DataLoader, before the model got the batch. "
+            "Lower its batch_size, num_workers or prefetch_factor, or set pin_memory=False."
+        )
+    if action == "never":
+        return reason_of(error) or str(error)
+    if _in_a_compiled_function(_frames(error)) and not reason_of(error):
+        return (
+            "memory ran out inside a function under torch.compile, which cannot be run again. "
+            "Compile the model instead, as in `model = torch.compile(model)`."
+        )
+    return causes(error, session, variables, _direct_cause(error, session, stepping))
 
 
 def _direct_cause(error: BaseException, session: Session, stepping: bool) -> str:
@@ -115,18 +134,18 @@ def causes(error: BaseException, session: Session, variables: Variables | None, 
     """What takes memory at any micro-batch size, and the direct cause unless that is all."""
     figures, frames = Figures.of(error), _frames(error)
     moving = _running(frames, "_apply", nn.Module)
-    models = [model for ref in session.models.values() if (model := ref()) is not None]
-    models += [moving] * (moving is not None)
+    models = session.live_models() + [moving] * (moving is not None)
     growing = _kept_logits(frames, has_tag(error, "host")) or _kept_graphs(session)
     idle = None if growing else _idle_variables(variables, models, figures)
     others = _others(figures)
     is_explained = bool(growing or (idle and idle.is_most))
     if moving is not None:
-        direct = _too_large_to_move(moving, figures, is_alone=not is_explained)
+        direct = weights.too_large_to_move(moving, figures, is_alone=not is_explained)
     elif is_explained:
         direct = ""
     else:
-        direct = _weights(models, figures, has_tag(error, "host")) or direct
+        batch = None if session.sharded else session.batch_bytes()
+        direct = weights.as_a_cause(models, error, batch) or direct
     return " Also, ".join(filter(None, [growing, others, idle and idle.text, direct]))
 
 
@@ -134,6 +153,11 @@ def growth_now(session: Session) -> str | None:
     """What takes more memory with each step of the running cell, which paging only puts off."""
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     return _kept_logits(frames, host_is_full=False) or _kept_graphs(session)
+
+
+def finder_now(session: Session) -> str | None:
+    """A library that is waiting for the OOM. That may have struck on the backward's thread."""
+    return adapters.finder_above(sys._current_frames().get(session.thread))
 
 
 def _frames(error: BaseException) -> list[FrameType]:
@@ -186,16 +210,6 @@ def _kept_graphs(session: Session) -> str | None:
     return None
 
 
-def _optimizers(weights: Iterable[Tensor]) -> list[Optimizer]:
-    ids = set(map(id, weights))
-    return [
-        found
-        for found in gc.get_objects()
-        if issubclass(type(found), Optimizer) and "state" in vars(found)
-        if any(id(weight) in ids for group in found.param_groups for weight in group["params"])
-    ]
-
-
 class _Idle(NamedTuple):
     text: str
     is_most: bool  # of the device's memory
@@ -207,9 +221,9 @@ def _idle_variables(
     """Those that hold memory apart from the models that the cell has called."""
     if variables is None or not figures.capacity:
         return None
-    weights = [tensor for m in models for tensor in (*m.parameters(), *m.buffers())]
+    tensors = [tensor for m in models for tensor in (*m.parameters(), *m.buffers())]
     try:
-        holders = variables([*models, *weights, *_optimizers(weights)])
+        holders = variables([*models, *tensors, *weights.optimizers_of(tensors)])
     except Exception as fault:  # the user's objects may do anything
         log_fault("The variables could not be listed", fault)
         return None
@@ -226,50 +240,6 @@ def _idle_variables(
         f"that, run `del {', '.join(names)}`. Otherwise keep it on the CPU until it is needed."
     )
     return _Idle(text, 2 * sum(holder.size for holder in large) > figures.capacity)
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    distinct = {id(tensor): tensor for tensor in tensors}.values()
-    return sum(tensor.nbytes for tensor in distinct if host.is_dense(tensor))
-
-
-def _too_large_to_move(model: nn.Module, figures: Figures, is_alone: bool) -> str:
-    size = format_bytes(_bytes([*model.parameters(), *model.buffers()]))
-    whole = f" of {format_bytes(figures.capacity)}" if figures.capacity and is_alone else ""
-    text = f"the weights of {type(model).__name__} ({size}) found no room on the device{whole}."
-    return text + " Load them in bfloat16 or quantized, or take a smaller model." * is_alone
-
-
-def _weights(models: list[nn.Module], figures: Figures, host_is_full: bool) -> str | None:
-    """Optimizer state can stay on the host, so it counts only if that has no room."""
-    weights = [weight for model in models for weight in model.parameters()]
-    weights = [weight for weight in weights if weight.is_cpu != torch.cuda.is_initialized()]
-    if not weights or not figures.capacity:
-        return None
-    size, capacity = _bytes(weights), format_bytes(figures.capacity)
-    if size > 0.85 * figures.capacity:
-        return (
-            f"the weights alone take {format_bytes(size)} of {capacity}, and are never paged. "
-            "Load them in bfloat16 or quantized, or take a smaller model."
-        )
-    trained = [weight for weight in weights if weight.requires_grad]
-    optimizers = _optimizers(trained)
-    state = _bytes(pytree.tensors_in([list(each.state.values()) for each in optimizers]))
-    if any("Adam" in type(optimizer).__name__ for optimizer in optimizers):
-        state = max(state, 2 * _bytes(trained))
-    sizes = size, _bytes(trained) * bool(optimizers), state
-    if sum(sizes[:2]) > figures.capacity:
-        return (
-            f"the weights ({format_bytes(size)}) and their gradients ({format_bytes(sizes[1])}) "
-            f"alone do not fit in {capacity}. Freeze layers, or use LoRA or bfloat16 weights."
-        )
-    if not host_is_full or sum(sizes) < 0.85 * figures.capacity:
-        return None
-    return (
-        "weights and optimizer state alone do not fit: weights take {}, gradients {} and the "
-        "optimizer's state {}, of {}, and host memory has no room to page to. Freeze layers, use "
-        "LoRA or bfloat16 weights, or an optimizer with less state."
-    ).format(*map(format_bytes, sizes), capacity)
 
 
 def _others(figures: Figures) -> str | None:

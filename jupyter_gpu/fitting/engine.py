@@ -23,6 +23,8 @@ from jupyter_gpu.fitting.utils.report import Report
 from jupyter_gpu.oom import classify, clear_frames
 from jupyter_gpu.units import Amount
 
+_LEAST_BUDGET = 1 << 10  # bytes. Below that, a unit was left out
+
 
 @dataclass(frozen=True)
 class Options:
@@ -32,6 +34,15 @@ class Options:
     max_memory: Amount | None = None
     exact: bool = False
     batch_size: int | None = None
+
+    def check(self) -> None:
+        """Raises ValueError for one that is well formed and makes no sense."""
+        size = self.max_memory and self.max_memory.size
+        if size and size < _LEAST_BUDGET:
+            raise ValueError(
+                f"a budget of {size} byte{'s' * (size != 1)} has no room for a step. "
+                f"For {size} gigabyte{'s' * (size != 1)}, write '{size}GB'"
+            )
 
 
 class Engine:
@@ -47,6 +58,7 @@ class Engine:
         say: Say = to_stderr,
     ) -> None:
         """With `remembered`, a later run of the same cell starts from what this one learns."""
+        options.check()
         self._options, self._guard = options, spill_guard
         self._remembered = remembered or Remembered({}, None)
         self._on_oom, self._variables = on_oom, variables
@@ -105,6 +117,8 @@ class Engine:
         context = Context(planner, journal, self._budget, pager)
         self._session = Session(context, not options.batch_size)
         journal.growth = functools.partial(diagnosis.growth_now, self._session)
+        journal.finder = functools.partial(diagnosis.finder_now, self._session)
+        journal.may_differ = self._session.may_differ
         try:
             self._budget.start()
             intercept.start(self._session)
@@ -135,7 +149,8 @@ class Engine:
         finally:
             intercept.stop(session)
             self._budget.stop()
-            self._session = self._journal.growth = None
+            self._session = None
+            self._journal.growth = self._journal.finder = self._journal.may_differ = None
 
     def __exit__(
         self,
@@ -153,12 +168,18 @@ class Engine:
             finally:
                 self._stop(session)
             pager = self._pager
+            self._journal.error = type(error).__name__ if error and not _is_exit(error) else None
             self._journal.paging_ended(pager.sent, pager.state_on_host, pager.stranded)
             self._journal.flush()
             if error is not None:
                 self._failed(error, session)
             if (sizes := self.sizes) and not self.again and error is None:
                 self._journal.ran("the cell", True, "rerun", sizes[0] * sizes[1], *sizes[::-1])
+                if sizes[1] > 1 and session.has_batchnorm():
+                    self._journal.differs("BatchNorm")
+                    self._journal.flush()
+            if self.again:
+                self._journal.error = None
             return self.again
         finally:
             session.planner.remember(refused=self._journal.refusal is not None)
@@ -202,3 +223,8 @@ class Engine:
             print(self._journal.refusal, file=sys.stderr, flush=True)
             gc.collect()
             planning.empty_cache()
+
+
+def _is_exit(error: BaseException) -> bool:
+    """Whether it only leaves the block, as `sys.exit(0)` does, or a generator that is closed."""
+    return isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)

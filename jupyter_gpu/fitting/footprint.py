@@ -1,8 +1,10 @@
 """Where a step's memory goes, for the report.
 
 Activations are what autograd saves for the backward of the whole batch. They are counted in the
-graph of the first step, and taken from the proof where a call is split and has no such graph. The
-other parts are weighed after the first optimizer steps and as the cell ends, and the most counts.
+graph of the first step, and taken from the proof where a call is split and has no such graph. A
+call without a backward saves nothing, so there they are its input and the most that it holds at
+once. The other parts are weighed after the first optimizer steps and as the cell ends, and the most
+counts.
 """
 
 from __future__ import annotations
@@ -17,8 +19,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.microbatch import Context
-from jupyter_gpu.fitting.planning import MicroBatch
+from jupyter_gpu.fitting.planning import MicroBatch, Plan
 from jupyter_gpu.fitting.recording import ModelCall, Tape
 from jupyter_gpu.fitting.utils import cards, graph, host, internals, pytree
 from jupyter_gpu.fitting.utils.logs import log_fault
@@ -46,8 +49,18 @@ class Footprint:
             self._is_counted = True
             with _harmlessly():
                 saved += self._budget.used or _saved_bytes(self._tape.tensors())
-        if saved > self._journal.memory.activations:
-            self._journal.memory = replace(self._journal.memory, activations=saved)
+        self._found(saved)
+
+    def after_evaluation(self, call: Call, plan: Plan, made: int) -> None:
+        """`made` is the most that the pager saw it hold at once, or 0 if that was off."""
+        if isinstance(plan, MicroBatch):
+            made = int(plan.spec.cost.peak * plan.work)
+        if made:
+            self._found(made + _bytes(call.tensors))
+
+    def _found(self, activations: int) -> None:
+        if activations > self._journal.memory.activations:
+            self._journal.memory = replace(self._journal.memory, activations=activations)
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         if (steps := self._steps.get(optimizer, 0)) < _FIRST_STEPS:

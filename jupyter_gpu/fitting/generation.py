@@ -110,7 +110,7 @@ class Generation:
             text = f"{count} prompts {how}, as asked."
         else:
             text = f"{count} prompts do not fit in {memory_of([cards.current()])}, so they {how}."
-        journal.tell((name, "generate"), text + " You get the same tokens." * (not draws), chunks)
+        journal.tell((name, "generate"), text, chunks, "You get the same tokens.")
         if draws:
             journal.differs("random draws")
         journal.flush()

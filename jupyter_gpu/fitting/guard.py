@@ -7,7 +7,8 @@ The pager costs every operator some microseconds, so it cannot stay on. It is on
 - for a step whose input is larger than any before;
 - when a card's free memory has fallen to near what a step takes;
 - for a forward with side effects, which could not be rewound;
-- for a call with a cache, hooks or cuDNN's dropout, unless its cards are more than half empty;
+- for a call with a cache, hooks, cuDNN's dropout or a kernel outside PyTorch, unless its cards are
+  more than half empty;
 - until two steps have gone by in which nothing had to go to the host.
 
 Nearly every first OOM is thus met inside an operator, and that step ends by paging. Any other is
@@ -20,6 +21,7 @@ for it, since it must give the plain cell's result. From then on it runs eagerly
 from __future__ import annotations
 
 import functools
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,11 +32,12 @@ from torch.optim import Optimizer
 
 from jupyter_gpu.fitting.capture import Call
 from jupyter_gpu.fitting.microbatch import Context
-from jupyter_gpu.fitting.paging import one_weight_at_a_time
+from jupyter_gpu.fitting.paging import one_weight_at_a_time, step_will_run_out
 from jupyter_gpu.fitting.planning import MicroBatch, Plain, Site, Tiled
 from jupyter_gpu.fitting.recording import ModelCall, Tape
 from jupyter_gpu.fitting.utils import cards, internals
-from jupyter_gpu.fitting.utils.errors import operator_in
+from jupyter_gpu.fitting.utils.errors import HALF_A_STEP, operator_in
+from jupyter_gpu.fitting.utils.interrupts import Hold
 from jupyter_gpu.fitting.utils.logs import log
 from jupyter_gpu.fitting.verify import Observation
 from jupyter_gpu.patching import Patch, Replaced
@@ -61,6 +64,7 @@ class Guard:
         self._compiles = self._one_at_a_time = False
         self._compiler: Patch | None = None
         self._in_step = ExitStack()
+        self._interrupts = Hold(internals.in_optimizer_step)
         self._observing: Observation | None = None
 
     def open(self) -> None:
@@ -74,6 +78,10 @@ class Guard:
             if self._compiler:
                 self._compiler.take_back()
             self._compiler = None
+            if self._interrupts.was_broken:
+                self._interrupts.was_broken = False
+                self._journal.say(f"A second interrupt did not wait. {HALF_A_STEP}")
+            self._interrupts.release()
 
     def abandon(self) -> None:
         """In a forked process, which must not touch the card."""
@@ -97,6 +105,8 @@ class Guard:
             return False
         log.debug("The OOM came as a surprise, so the pager comes on")
         self._pager.has_run_out = True
+        if internals.in_optimizer_step(sys._getframe()):
+            self._interrupts.start()
         self.arm()
         return True
 
@@ -139,9 +149,7 @@ class Guard:
             self.arm(training, _STEPS + (not training))
         elif site and (unknown := site.steps_to_guard(call.work())):
             self.arm(training, unknown)
-        elif (site and site.proofs.observation.effect) or (
-            (not site or call.has_cudnn_dropout()) and not self._are_half_empty(devices)
-        ):
+        elif self._cannot_be_rewound(call, site):
             self.arm(training, 1)
         elif (
             pager.mode
@@ -153,6 +161,14 @@ class Guard:
         if steps != self._looked_at or not training:
             self._looked_at = steps
             self._look_at(devices, training)
+
+    def _cannot_be_rewound(self, call: Call, site: Site | None) -> bool:
+        """Whether a surprise would be the end of the call, and is worth guarding against."""
+        observation = site.proofs.observation if site else None
+        if observation and observation.effect and not observation.only_takes_addresses:
+            return True
+        is_unsure = not observation or observation.effect or call.has_cudnn_dropout()
+        return bool(is_unsure) and not self._are_half_empty(call.devices())
 
     def before_split(self, call: Call, site: Site, plan: MicroBatch) -> None:
         """The proof has told what the step takes, so an OOM may be unlikely after all."""
@@ -235,8 +251,10 @@ class Guard:
     def before_optimizer(self, optimizer: Optimizer) -> None:
         self.review(())
         self._in_step.close()
+        if self._pager.is_on:
+            self._interrupts.start()
         self._pager.note_step(optimizer, begins=True)
-        if self._one_at_a_time:
+        if self._one_at_a_time or (self._pager.is_on and step_will_run_out(optimizer)):
             self._in_step.callback(one_weight_at_a_time(optimizer))
 
     def may_run_out(self, optimizer: Optimizer) -> bool:
@@ -254,6 +272,7 @@ class Guard:
         lacked = bool(self._pager.take_shortfall())
         self._one_at_a_time |= lacked
         self._planner.state_is_paged = lacked and self._pager.has_pages_away
+        self._interrupts.release()
 
     def watch_compiler(self) -> None:
         if self._compiler is None and (entry := internals.compiler_entry()):

@@ -61,6 +61,7 @@ class Runner:
         self.context, self._activations, self.guard = context, activations, guard
         self._planner, self._journal = context.planner, context.journal
         self.waiting: Outcome | None = None  # a call that has so far returned only placeholders
+        self.most_freed = 0  # bytes, by taking back a forward that ran out of memory
         self.managing = False  # whether the running forward is anything but the plain one
 
     def settle(self) -> None:
@@ -148,6 +149,7 @@ class Runner:
         self._journal.oom(error, "forward", call.name)
         freed = graph.Freed()
         planning.release(error, call.since, freed)
+        self.most_freed = max(self.most_freed, freed.total())
         if call.attempted and (effect := site.proofs.observation.effect):
             why = f"{call.name} cannot be run again, since {effect}"
             raise mark_unrecoverable(error, planning.with_advice(why, error)) from None

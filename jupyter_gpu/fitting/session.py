@@ -22,7 +22,7 @@ from jupyter_gpu.fitting.planning import Hints
 from jupyter_gpu.fitting.recording import Activations, ModelCall, Tape
 from jupyter_gpu.fitting.recovery import Backward, Recovery
 from jupyter_gpu.fitting.runner import Runner
-from jupyter_gpu.fitting.utils import cards, graph, interception, internals, placeholder
+from jupyter_gpu.fitting.utils import cards, graph, interception, internals, placeholder, rng
 from jupyter_gpu.fitting.utils.errors import RunsBackward, forget, is_oom, mark_unrecoverable
 from jupyter_gpu.fitting.watcher import Place, Watcher
 
@@ -56,6 +56,7 @@ class Session:
         self.place: Place = "cell", None  # for an OOM that the pager meets
         self._is_negligible = False  # whether the last call was too small to watch
         self._within: str | None = None
+        self._first_node = internals.next_sequence_number()
         self._needs_graph = False  # whether DistributedDataParallel looks through the outputs
 
     def open(self) -> None:
@@ -63,6 +64,23 @@ class Session:
         self._pager.on_oom = self._pager_ran_out
         self.guard.open()
         self._watcher.resume(self.planner.leftovers.may_hold_memory)
+
+    def live_models(self) -> list[nn.Module]:
+        return [model for ref in self.models.values() if (model := ref()) is not None]
+
+    def batch_bytes(self) -> int | None:
+        """What a batch's activations have been seen to take, or None if no model ran."""
+        seen = max(self.journal.memory.activations, self.runner.most_freed)
+        return seen if self.models else None
+
+    def may_differ(self) -> bool:
+        """Whether one model's notice may soon be followed by another's, of other dropout masks."""
+        models = self.live_models()
+        return len(models) > 1 and not self.planner.exact and any(map(rng.drops_out, models))
+
+    def has_batchnorm(self) -> bool:
+        layers = (layer for model in self.live_models() for layer in model.modules())
+        return any(map(internals.uses_batch_statistics, layers))
 
     def _pager_ran_out(self, error: BaseException) -> bool:
         """Returns whether an earlier cell's failed step was in the way, and is gone now."""
@@ -204,6 +222,7 @@ class Session:
         self.guard.before_call(call, site)
         margin.is_moot |= site.pressed and call.settings.grad
         self._remember(call)
+        made_before = self._pager.start_counting()
         entry = ModelCall(call, site, self.journal.steps, margin)
         if self.journal.waiting and not self.tape.waiting():
             self.journal.flush()
@@ -225,6 +244,7 @@ class Session:
             self.tape.add(entry)
         else:
             site.succeeded()
+            self.footprint.after_evaluation(call, plan, self._pager.most_since(made_before))
             if not self.tape.waiting():
                 self.guard.step_ended(training=False)
             large = any(
@@ -334,9 +354,12 @@ class Session:
         return self._pager.around_function(kind, args)
 
     def free_graphs(self) -> None:
-        """After a refusal: the user's variables still hold the failed step's graph."""
+        """After a refusal: the user's variables still hold the failed step's graph.
+
+        A graph from before the cell is left as it is, even where the failed step went on from it.
+        """
         roots = [tensor.grad_fn for tensor in self.tape.tensors()]
-        graph.drop(roots, 0, (), graph.Freed())
+        graph.drop(roots, self._first_node, (), graph.Freed())
 
 
 def _is_redirected(module: nn.Module) -> bool:

@@ -33,6 +33,8 @@ _DOORS = {
     # To replace `__call__` itself, Python would have to visit every subclass.
     "torch.nn.modules.module": _Door("Module", "_call_impl", behind="__call__"),
     "torch.autograd": _Door(None, "backward"),
+    # A run that resumes puts the optimizer's state on the card before it calls the model.
+    "torch.optim.optimizer": _Door("Optimizer", "load_state_dict"),
     "transformers.generation.utils": _Door("GenerationMixin", "generate"),
     # Ahead of compiled code, within which the patches must not change.
     "torch._dynamo.eval_frame": _Door(None, "_callback_from_stance", bool),

@@ -59,6 +59,10 @@ def _headline(report: Report) -> str:
     steps = f"{report.steps:,} training step{'s' * (report.steps != 1)}."
     if report.refusal:
         return f"{steps} {report.refusal}"
+    if report.has_failed:
+        return f"{steps} Then the cell failed with {report.error}."
+    if report.error:
+        steps += " Then the cell was interrupted."
     if not (report.sizes or report.ooms):
         return f"{steps} Everything fit, so nothing was split."
     if report.exact:

@@ -293,3 +293,48 @@ def test_an_optimizer_is_watched_only_if_its_step_may_run_out(crowded):
     assert seen == [False, crowded]
     assert {oom.where for oom in fit.report.ooms} == ({"optimizer"} if crowded else set())
     assert apart(got, expected) < ROUNDING
+
+
+class Recurrent(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.rnn = nn.LSTM(FEATURES, 16, 2, batch_first=True, dropout=dropout)
+        self.head = nn.Linear(16, CLASSES)
+
+    def forward(self, x):
+        return self.head(self.rnn(x)[0].mean(1))
+
+
+def test_an_lstms_flat_weights_are_never_read_back(card):
+    def waits(job):
+        before = card.counters()["syncs"]
+        job.run()
+        return card.counters()["syncs"] - before
+
+    plain, job = waits(Job(Recurrent)), Job(Recurrent)
+    with jupyter_gpu.fitbatch():
+        assert waits(job) <= plain + 3
+
+
+def test_the_seed_of_cudnns_dropout_does_not_stop_a_split():
+    job = Job(lambda: Recurrent(0.2))
+    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+        job.run()
+    assert methods(fit) == {"split"}
+
+
+def pager_in_the_last_step():
+    class Pointing(Net):
+        def forward(self, x):
+            x.data_ptr()  # as Triton's launcher does
+            seen.append(torch._C._len_torch_dispatch_stack())
+            return super().forward(x)
+
+    seen = []
+    with jupyter_gpu.fitbatch():
+        Job(Pointing).run(6)
+    return seen[-1]
+
+
+def test_a_kernel_outside_torch_does_not_keep_the_pager_on_an_empty_card():
+    assert in_a_process(pager_in_the_last_step) == 0

@@ -65,7 +65,7 @@ def test_weights_and_gradients_alone_do_not_fit():
 def test_optimizer_state_that_fits_neither_on_the_device_nor_on_the_host():
     text = in_a_process(weights_too_large, 2.0)
     assert "weights take 2.0 MiB" in text and "state 4.1 MiB" in text
-    assert "host memory has no room" in text and "reload the weights" in text
+    assert "host memory has no room" in text and "both the model and the optimizer" in text
 
 
 def test_an_earlier_model_is_named_and_deleting_it_helps():

@@ -20,11 +20,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from jupyter_gpu.fitting.adapters.finders import finder_above
 from jupyter_gpu.fitting.adapters.whole import PYTORCH, Whole
 
 __all__ = [
     "Whole",
     "context_of",
+    "finder_above",
     "loaded",
     "modules_of",
     "state_of",

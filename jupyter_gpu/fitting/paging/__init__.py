@@ -15,18 +15,20 @@ Optimizer state goes first, since it is needed last. Then come the tensors that 
 mode, least recently used first: the backward needs the oldest activations last, so each crosses
 once. Older tensors go only if all that is too little, and weights never.
 
-Copies are queued on the stream that computes, into pinned buffers that are reused. The stream's
-order is then all the synchronization that they need, and the host never waits for one. The price
-is that they do not overlap with kernels.
+Copies are queued on the stream that computes, into pinned buffers that are reused. After one wait
+at the first copy, the stream's order is all the synchronization that they need. The price is that
+they do not overlap with kernels.
 
 Invariants:
 - Whatever reads memory past the dispatcher goes through `Doors`, which brings the storage back and
-  pins it.
+  pins it. Every thread has the mode before anything leaves.
 - An operator is run again only from the generator state and the running statistics that it had.
 - At every line, a storage has its data or a page that knows where that is. So `stop` can undo
-  paging after any error or interrupt. What no longer fits then becomes an ordinary host tensor.
+  paging after any error or interrupt, with no new memory. What no longer fits then becomes an
+  ordinary host tensor.
 """
 
-from jupyter_gpu.fitting.paging.pager import Pager, one_weight_at_a_time
+from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, step_will_run_out
+from jupyter_gpu.fitting.paging.pager import Pager
 
-__all__ = ["Pager", "one_weight_at_a_time"]
+__all__ = ["Pager", "one_weight_at_a_time", "step_will_run_out"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting.paging.mode import PagingMode
 from jupyter_gpu.fitting.paging.store import Page, Tier
-from jupyter_gpu.fitting.utils import host, internals, pytree
+from jupyter_gpu.fitting.utils import internals, pytree
 from jupyter_gpu.fitting.utils.errors import operator_in
 from jupyter_gpu.patching import Patch
 
@@ -49,7 +48,6 @@ class Doors:
             (torch, "to_dlpack", self._sharing),
             (torch.utils.dlpack, "to_dlpack", self._sharing),
             (Tensor, "__reduce_ex__", self._pickling),
-            (threading.Thread, "start", self._starting),
             *((owner, name, self._backward) for owner, name in internals.function_backwards()),
         ]
         for owner, name, wrap in wrappers:
@@ -95,7 +93,8 @@ class Doors:
     def _hold(self, tensors: Iterable[Tensor], pins: list[Page]) -> None:
         mode = self._mode
         with internals.no_modes(), mode.lock:
-            pages = [page for tensor in tensors if mode.is_on and (page := mode.page_of(tensor))]
+            found = (mode.page_of(internals.unwrapped(x)) for x in tensors if mode.is_on)
+            pages = [page for page in found if page]
             for page in pages:
                 pins.append(page)
                 page.pins += 1
@@ -139,13 +138,13 @@ class Doors:
 
     def _pickling(self, real: Any) -> Any:
         def method(tensor: Tensor, protocol: int) -> Any:
-            """All of an optimizer's state is pickled at once, and may never fit at once."""
-            with internals.no_modes(), self._mode.lock:
-                page = self._mode.page_of(tensor) if self._mode.is_on else None
-                if page and page.tier <= Tier.DUE_STATE and self._mode.store.away:
-                    self._mode.store.wait()
-                    values = self._mode.store.on_host(tensor)
-                    tensor = host.copy(tensor if values is None else values)
+            """An optimizer's state is pickled all at once, so what is away is saved from there."""
+            mode = self._mode
+            with internals.no_modes(), mode.lock:
+                page = mode.page_of(internals.unwrapped(tensor)) if mode.is_on else None
+                if page and page.tier <= Tier.DUE_STATE and page.copy is not None:
+                    mode.store.wait()
+                    tensor = internals.alias(page.copy, tensor)
             return real(tensor, protocol)
 
         return method
@@ -159,21 +158,3 @@ class Doors:
                 return real(node, *args)
 
         return method
-
-    def _starting(self, real: Any) -> Any:
-        def start(thread: threading.Thread) -> None:
-            """Modes belong to a thread, and this one may be handed any tensor."""
-            run, mode = thread.run, self._mode
-
-            def under_the_mode() -> None:
-                internals.insert_dispatch_mode(mode)
-                try:
-                    run()
-                finally:
-                    internals.remove_dispatch_mode(mode)
-                    del vars(thread)["run"]
-
-            vars(thread)["run"] = under_the_mode
-            real(thread)
-
-        return start

@@ -1,4 +1,8 @@
-"""Ends paging, so that no tensor is left without its data."""
+"""Ends paging, so that no tensor is left without its data.
+
+Nothing here needs new memory, on the device or on the host. What is away and finds no room on the
+device becomes a host tensor on the very storage that holds its copy.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +18,10 @@ from torch.optim import Optimizer
 
 from jupyter_gpu.fitting.operators import is_for_a_subclass
 from jupyter_gpu.fitting.paging.mode import PagingMode
+from jupyter_gpu.fitting.paging.optimizers import state_of, weights_of
 from jupyter_gpu.fitting.paging.store import Page, Store, Tier
-from jupyter_gpu.fitting.utils import graph, host, internals, modes, pytree
+from jupyter_gpu.fitting.utils import graph, heap, host, internals, modes
 from jupyter_gpu.fitting.utils.errors import is_oom
-
-
-def state_of(optimizer: Optimizer) -> list[Tensor]:
-    tensors = pytree.tensors_in(list(getattr(optimizer, "state", {}).values()))
-    return [tensor for tensor in tensors if type(tensor) is Tensor and host.is_array(tensor)]
-
-
-def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def state_fits(mode: PagingMode, optimizer: Optimizer) -> bool:
@@ -42,26 +38,30 @@ def state_fits(mode: PagingMode, optimizer: Optimizer) -> bool:
 
 
 def move_state_to_host(store: Store, optimizer: Optimizer) -> list[tuple[Tensor, torch.device]]:
-    """All of it that the host can take. Returns those tensors, with the devices that they left."""
-    store.wait()
+    """What is away, and as much of the rest as the host can take, to leave room for a plain step.
+
+    Returns those tensors, with the devices that they left.
+    """
+    store.buffers.release_spare()
     moved = []
     for tensor in state_of(optimizer):
-        page, device = store.find(internals.storage_of(tensor)), tensor.device
-        if page is None or page.tier > Tier.DUE_STATE:
-            continue
-        if page.copy is not None or host.has_room(page.nbytes):
-            moved.append((tensor, device))
-            _rehome(store, tensor)
+        page = store.find(internals.storage_of(tensor))
+        if page is not None and page.tier <= Tier.DUE_STATE:
+            store.send_unpinned(page)
+            if page.copy is not None:
+                moved.append((tensor, tensor.device))
+    _leave_on_host(store, [tensor for tensor, _ in moved])
     return moved
 
 
-def _rehome(store: Store, tensor: Tensor) -> None:
-    values = store.on_host(tensor)
-    with modes.inference(tensor.is_inference()):
-        # A copy, since a pinned buffer is larger than the tensor and would be saved whole.
-        tensor.data = host.copy(tensor if values is None else values)
+def _leave_on_host(store: Store, tensors: Iterable[Tensor]) -> None:
+    """Makes host tensors of those that are away."""
+    store.wait()
+    for tensor in tensors:
+        with modes.inference(tensor.is_inference()):
+            if (values := store.on_host(tensor)) is not None:
+                tensor.data = values
     store.sweep()
-    store.buffers.release()
 
 
 def bring_back(mode: PagingMode) -> int:
@@ -71,31 +71,34 @@ def bring_back(mode: PagingMode) -> int:
         return 0
     gc.collect()
     store.sweep()
-    tensors = [x for x in gc.get_objects() if issubclass(type(x), Tensor) and host.is_array(x)]
-    tensors = [tensor for tensor in tensors if not is_for_a_subclass((type(tensor),))]
-    gradients = [x.grad for x in tensors if x.is_leaf and x.grad is not None]
-    for tensor in filter(host.is_array, gradients):  # they have to be where their weights are
-        if (page := store.find(internals.storage_of(tensor))) and page.copy is not None:
+    tensors = [tensor for tensor in heap.arrays() if not is_for_a_subclass((type(tensor),))]
+    gradients = heap.arrays(x.grad for x in tensors if x.is_leaf)
+    for tensor in gradients:  # they have to be where their weights are
+        if page := store.find(internals.storage_of(tensor)):
             _insist(mode, page)
     if fetch_all(mode, store.away.values()):
         return 0
-    store.wait()
-    stranded = sum(page.nbytes for page in store.away.values())
-    bases = [base for x in tensors if (base := internals.base_of(x)) is not None]
-    _save_graphs(store, tensors)
-    for tensor in (*tensors, *bases, *gradients):
-        if host.is_array(tensor) and (values := store.on_host(tensor)) is not None:
-            store.buffers.forget(internals.storage_of(values))
-            with modes.inference(tensor.is_inference()):
-                tensor.data = values
-    store.sweep()
-    fetch_all(mode, store.away.values())  # what only C++ holds
-    return stranded
+    bases = heap.arrays(map(internals.base_of, tensors))
+    stranded = 0
+    while True:
+        stranded += sum(page.nbytes for page in store.away.values())
+        store.wait()
+        _save_graphs(store, tensors)
+        _leave_on_host(store, (*tensors, *bases, *gradients))
+        # What is still away has a holder in C++, which cannot be given a host tensor. So it has to
+        # come back, even if others leave for it.
+        unreachable = [page for page in store.away.values() if not page.pins]
+        stranded -= sum(page.nbytes for page in store.away.values())
+        if not unreachable:
+            return stranded
+        for page in unreachable:
+            _insist(mode, page)
 
 
 def _insist(mode: PagingMode, page: Page) -> None:
+    """It stays pinned, so that it is asked for only once."""
     page.pins += 1
-    with suppress(torch.OutOfMemoryError):
+    with suppress(torch.OutOfMemoryError), host.using_the_reserve():
         mode.insist_on(page)
 
 
@@ -116,9 +119,11 @@ def _save_graphs(store: Store, tensors: list[Tensor]) -> None:
 
     def pack(tensor: Tensor) -> Any:
         values = store.on_host(tensor) if host.is_array(tensor) else None
-        if values is not None:
-            store.buffers.forget(internals.storage_of(values))
         return (tensor.detach() if values is None else values), tensor.device
 
+    def is_away(tensor: Tensor) -> bool:
+        return host.is_array(tensor) and store.on_host(tensor) is not None
+
     for node in graph.walk(tensor.grad_fn for tensor in tensors):
-        internals.replace_saved(node, pack, lambda kept: kept[0].to(kept[1]))
+        if any(map(is_away, internals.peek_saved(node))):
+            internals.replace_saved(node, pack, lambda kept: kept[0].to(kept[1]))

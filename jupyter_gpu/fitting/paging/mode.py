@@ -21,6 +21,8 @@ from jupyter_gpu.fitting.operators import (
     results_in,
     view_without_data,
 )
+from jupyter_gpu.fitting.paging.compaction import compact
+from jupyter_gpu.fitting.paging.headroom import Headroom
 from jupyter_gpu.fitting.paging.room import Meter, Room, key_of
 from jupyter_gpu.fitting.paging.store import Page, Store, Tier
 from jupyter_gpu.fitting.paging.tiles import Oversized
@@ -40,14 +42,14 @@ class PagingMode(internals.DispatchMode):
         super().__init__()
         self.store, self.lock, self.is_on = Store(), threading.RLock(), True
         self.room, self.meters = Room(self.store), [Meter()]
+        self.headroom = Headroom(self.store, self.lock)
         self.adopts_older = self.evicts = True
         self.was_short = False  # since that was last reset, counting the pages that are away
         self.peak = 0  # of the bytes that were made under it, since that was last reset
-        self.local = (
-            threading.local()
-        )  # the pages that a thread's `operator` and `scope` have pinned
+        self.recent_peak = 0  # the same, within one model call
+        # The pages that a thread's `operator` and `scope` have pinned.
+        self.local = threading.local()
         self._on_oom = on_oom
-        self._streams: dict[torch.device, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and is_for_a_subclass(types):
@@ -100,6 +102,8 @@ class PagingMode(internals.DispatchMode):
                     if page := self.page_of(tensor):
                         pages.append(page)
                         page.pins += 1
+                if operator.name == "set":  # the one operator that takes a storage
+                    self._pin_storages(args, pages)
             if operator.is_view and not (
                 store.away and any(page.copy is not None for page in pages)
             ):
@@ -116,6 +120,12 @@ class PagingMode(internals.DispatchMode):
             with self.lock:
                 for page in pages:
                     page.pins -= 1
+
+    def _pin_storages(self, args: Any, pages: list[Page]) -> None:
+        for arg in args:
+            if isinstance(arg, torch.UntypedStorage) and (page := self.store.find(arg)):
+                pages.append(page)
+                page.pins += 1
 
     def _persist(
         self,
@@ -141,6 +151,8 @@ class PagingMode(internals.DispatchMode):
         if not (self.evicts or any(page.copy is not None for page in pages)):
             if device in room.limits and need > room.free(device):
                 raise errors.foreseen(need)
+            if self.store.sent:
+                self.store.follow_stream(device)
             result = func(*args, **kwargs)
             self._note(operator, operands, pages, result, None)
             return result
@@ -164,18 +176,24 @@ class PagingMode(internals.DispatchMode):
                     raise mark_unrecoverable(error, f"{operator.name} may be half done.") from None
                 if start:
                     start.restore()
+                if errors.is_the_drivers(error) and self.headroom.make_way(device, failures):
+                    continue
                 asked = figures.requested or need or 1
                 # It may also have been somebody else's memory, for a moment.
                 if has_freed or (failures == 1 and (figures.free or 0) >= asked):
                     continue
                 key = key_of(func, args, operands)
                 with self.lock:
+                    self.headroom.keep(device)
                     free = room.ran_out(device, figures)
                     lacked = free + asked
                     room.failed(key, lacked if free >= asked else asked, has_gaps=free >= asked)
                     need = max(2 * need * (failures > 1), need, lacked)
-                    if not self.store.evict(device, need - room.free(device)):
+                    if self.store.evict(device, need - room.free(device)):
+                        continue
+                    if not self._last_resort(device, asked):
                         break
+                    room.look_again()
             else:
                 made = self._note(operator, operands, pages, result, key)
                 if lacked and free >= made:  # so it takes a workspace, or found only gaps
@@ -194,12 +212,18 @@ class PagingMode(internals.DispatchMode):
             return result
         raise errors.too_large(first, func, given, self.store.host_is_full)
 
+    def _last_resort(self, device: torch.device, size: int) -> bool:
+        """When nothing more can leave. Returns whether there is more room all the same."""
+        return self.headroom.give_up() or compact(self.store, device, size)
+
     def make_room(self, error: BaseException) -> bool:
         """After an OOM that no operator raised, as in `torch.tensor`. Whether anything left."""
         self._on_oom(error)
         figures, card = Figures.of(error), cards.current()
         with internals.no_modes(), self.lock:
             self.store.sweep()
+            if errors.is_the_drivers(error) and self.headroom.make_way(card, 1):
+                return True
             asked = figures.requested or 1
             self.room.ran_out(card, figures)
             self.room.margins[card] = max(2 * self.room.margins[card], asked)
@@ -222,8 +246,8 @@ class PagingMode(internals.DispatchMode):
         """Fetches these pinned pages, with room for `need` more. False if that should not fit."""
         store, room = self.store, self.room
         with self.lock:
-            if device.type == "cuda":
-                self._follow_stream(device)
+            if store.sent:
+                store.follow_stream(device)
             away = [page for page in dict.fromkeys(pages) if page.copy is not None]
             if device in room.limits:
                 need += sum(page.size for page in away if page.device == device)
@@ -248,7 +272,9 @@ class PagingMode(internals.DispatchMode):
                     raise
                 self._on_oom(error)
                 self.room.ran_out(page.device, Figures.of(error))
-                if not self.store.evict(page.device, page.size):
+                if self.store.evict(page.device, page.size):
+                    continue
+                if not self._last_resort(page.device, page.size):
                     raise
 
     def forbid_older(self) -> None:
@@ -256,13 +282,6 @@ class PagingMode(internals.DispatchMode):
         for page in list(self.store.pages.values()):
             if page.tier is Tier.OLDER:
                 self.store.place(page, Tier.FIXED)
-
-    def _follow_stream(self, device: torch.device) -> None:
-        stream = internals.current_stream(device)
-        is_other = self._streams.setdefault(device, stream) != stream
-        if is_other and not (self.store.many_streams or cards.is_capturing()):
-            self.store.many_streams = True
-            self.store.wait()
 
     def _note(
         self,
@@ -295,12 +314,17 @@ class PagingMode(internals.DispatchMode):
                 new = self.page_of(tensor, Tier.FIXED if fixed else Tier.MADE, made=True)
                 if new and new not in pages:
                     made += new.size
-                    self.peak = max(self.peak, store.held[new.device] - store.older[new.device])
+                    self._count(new.device)
                     if (scope := getattr(self.local, "scope", None)) is not None:
                         new.pins += 1
                         scope.append(new)
             self.room.made(key, made)
         return made
+
+    def _count(self, device: torch.device) -> None:
+        made = self.store.held[device] - self.store.older[device]
+        self.peak = max(self.peak, made)
+        self.recent_peak = max(self.recent_peak, made)
 
     def _run_oversized(
         self, func: Any, given: dict[str, Any], pages: list[Page], key: Hashable
@@ -328,6 +352,7 @@ class PagingMode(internals.DispatchMode):
                 raise
             for tensor in results_in(result):
                 self.page_of(tensor, Tier.MADE, made=True)
+            self._count(card)
             self._lacked(max(room.shortfall(card), 1) if card in room.limits else 1)
         return result
 

@@ -22,13 +22,14 @@ from jupyter_gpu.fitting.paging.ending import (
     fetch_all,
     move_state_to_host,
     state_fits,
-    state_of,
-    weights_of,
 )
 from jupyter_gpu.fitting.paging.mode import PagingMode
+from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, state_of, weights_of
 from jupyter_gpu.fitting.paging.room import Meter
 from jupyter_gpu.fitting.paging.store import Tier
-from jupyter_gpu.fitting.utils import graph, host, internals, pytree
+from jupyter_gpu.fitting.paging.threads import Threads
+from jupyter_gpu.fitting.utils import graph, heap, host, internals, pytree
+from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.patching import Replaced, Undo
 
 _running: list[Pager] = []  # for the optimizers whose state is on the host
@@ -45,6 +46,7 @@ class Pager:
         self.on_oom: Callable[[BaseException], bool] = lambda _: False  # did it free memory
         self._sent = self._spared = 0
         self._doors: Doors | None = None
+        self._threads: Threads | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_adopted = False
 
@@ -90,6 +92,8 @@ class Pager:
             self._restore_torch_function = internals.torch_function_restorer()
             _running.append(self)
             self._doors.open()
+            self._threads = Threads(mode)
+            self._threads.reach_new()
             internals.insert_dispatch_mode(mode)
 
     def _ran_out(self, error: BaseException) -> bool:
@@ -98,20 +102,23 @@ class Pager:
         if self._doors and not self._has_adopted:
             self._has_adopted = True
             self._doors.open_constructors()
+            self._reach_running_threads()
             self._adopt()
         return has_freed
+
+    def _reach_running_threads(self) -> None:
+        if self._threads:
+            self._threads.reach_running()
 
     def _adopt(self) -> None:
         """Makes pages of what the step had before the mode came on."""
         assert self.mode
-        tensors = []
-        for found in gc.get_objects():
-            if type(found) is Tensor or issubclass(type(found), torch.nn.Parameter):
-                tensors.append(found)
-            elif issubclass(type(found), Optimizer) and "state" in vars(found):
-                self._optimizers.add(found)
-            elif issubclass(type(found), torch.cuda.CUDAGraph):  # it may have anything's address
-                self.mode.forbid_older()
+        objects = gc.get_objects()
+        tensors = [x for x in heap.arrays(objects) if type(x) is Tensor or host.is_weight(x)]
+        self._optimizers.update(heap.optimizers(objects))
+        if any(issubclass(type(x), torch.cuda.CUDAGraph) for x in objects):
+            self.mode.forbid_older()  # it may have anything's address
+        del objects
         with self.mode.lock:
             for optimizer in self._optimizers:
                 self._mark(optimizer, Tier.IDLE_STATE)
@@ -125,8 +132,7 @@ class Pager:
                     older = host.is_weight(tensor) or tensor.grad_fn is None
                     self.mode.page_of(tensor, Tier.OLDER if older else Tier.MADE)
             for tensor in tensors:
-                if not torch.nn.parameter.is_lazy(tensor) and not internals.is_wrapped(tensor):
-                    self.mode.page_of(tensor)
+                self.mode.page_of(tensor)
 
     def _mark(self, optimizer: Optimizer, tier: Tier) -> None:
         assert self.mode
@@ -140,6 +146,8 @@ class Pager:
             self._optimizers.add(optimizer)
             with internals.no_modes(), self.mode.lock:
                 self._mark(optimizer, Tier.DUE_STATE if begins else Tier.IDLE_STATE)
+                if not begins and self.mode.headroom.give_up():  # the kernels have been loaded
+                    self.mode.room.look_again()
 
     def note_call(self) -> None:
         """Before a model call, when no kernel is using an address that was taken earlier."""
@@ -208,6 +216,18 @@ class Pager:
         pages = list(self.mode.store.pages.values()) if self.mode else []
         return sum(page.size for page in pages if page.tier <= Tier.DUE_STATE)
 
+    def start_counting(self) -> int:
+        """Returns the bytes that have been made under the mode, to hand to `most_since`."""
+        if self.mode is None:
+            return 0
+        store = self.mode.store
+        self.mode.recent_peak = max((store.held[d] - store.older[d] for d in store.held), default=0)
+        return self.mode.recent_peak
+
+    def most_since(self, start: int) -> int:
+        """The most that has been alive at once beyond that, here or away. 0 while it is off."""
+        return max(0, self.mode.recent_peak - start) if self.mode else 0
+
     def take_shortfall(self) -> int:
         """What has been lacking outside all meters, since this was last asked."""
         meter = self.mode.meters[0] if self.mode else Meter()
@@ -225,7 +245,8 @@ class Pager:
         interrupt = None
         while self.mode:
             try:
-                self._stop(self.mode)
+                with held_back() if self.mode.store.away else nullcontext():
+                    self._stop(self.mode)
             except KeyboardInterrupt as error:
                 interrupt = error
         if interrupt:
@@ -236,25 +257,36 @@ class Pager:
         self._restore_torch_function()
         try:
             with internals.no_modes(), mode.lock:
+                mode.headroom.give_up()
                 mode.store.sweep()
-                for optimizer in self._optimizers if mode.store.away else ():
-                    if not state_fits(mode, optimizer):
-                        moved = move_state_to_host(mode.store, optimizer)
-                        self.state_on_host += sum(tensor.nbytes for tensor, _ in moved)
-                        _step_from_host(optimizer, moved)
-                self.stranded += bring_back(mode)
-                mode.store.buffers.release()
+                try:
+                    self._leave_state_on_host(mode)
+                finally:
+                    self.stranded += bring_back(mode)
+                    mode.store.buffers.close()
+                if mode.store.sent:
+                    host.trim()
         except Exception:
             self._close(mode)
             raise
         self._close(mode)
 
+    def _leave_state_on_host(self, mode: PagingMode) -> None:
+        for optimizer in self._optimizers if mode.store.away else ():
+            if not state_fits(mode, optimizer):
+                moved = move_state_to_host(mode.store, optimizer)
+                self.state_on_host += sum(tensor.nbytes for tensor, _ in moved)
+                _step_from_host(optimizer, moved)
+
     def _close(self, mode: PagingMode) -> None:
         mode.is_on = False
         if self._doors:
             self._doors.close()
+        if self._threads:
+            self._threads.close()
         _running[:] = [pager for pager in _running if pager is not self]
-        self._sent, self._doors, self.mode = self.sent, None, None
+        self._sent = self.sent
+        self._doors = self._threads = self.mode = None
 
     def take_state(self, optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:
         """Makes tensors that are away out of those that `stop` has left on the host."""
@@ -262,6 +294,7 @@ class Pager:
         store = self.mode.store
         self._optimizers.add(optimizer)
         self.has_run_out = True
+        self._reach_running_threads()
         with internals.no_modes(), self.mode.lock:
             for tensor, device in moved:
                 made, values = without_data(tensor, device), internals.storage_of(tensor)
@@ -281,7 +314,7 @@ def _step_from_host(optimizer: Optimizer, moved: list[tuple[Tensor, torch.device
     def paged_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         outer = _running[-1] if _running else None
         pager = outer or Pager()
-        try:
+        with held_back(), Undo(pager.stop) if outer is None else nullcontext():
             pager.start()
             # `load_state_dict` may have replaced it since.
             pager.take_state(self, [(t, devices.pop(t)) for t in state_of(self) if t in devices])
@@ -289,23 +322,5 @@ def _step_from_host(optimizer: Optimizer, moved: list[tuple[Tensor, torch.device
                 vars(self).pop("step") if own is None else vars(self).update(step=own)
             with Undo(one_weight_at_a_time(self)):
                 return step(*args, **kwargs)
-        finally:
-            if outer is None:
-                pager.stop()
 
     vars(optimizer)["step"] = types.MethodType(paged_step, optimizer)
-
-
-def one_weight_at_a_time(optimizer: Optimizer) -> Callable[[], None]:
-    """Left to choose, an optimizer on CUDA sweeps its state many times, with large temporaries.
-
-    Returns what leaves it the choice again.
-    """
-    free = [g for g in optimizer.param_groups if g.get("foreach", 0) is None and not g.get("fused")]
-
-    def choose(foreach: bool | None) -> None:
-        for group in free:
-            group["foreach"] = foreach
-
-    choose(False)
-    return functools.partial(choose, None)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting.paging.buffers import Buffers, Storage
-from jupyter_gpu.fitting.utils import host, internals
+from jupyter_gpu.fitting.utils import cards, host, internals
 
 _BLOCK = 512  # CUDA's allocator rounds to this. A storage no larger is never worth moving
 _CHOICE = 8  # pages
@@ -52,8 +52,9 @@ class Store:
         self.older: Counter[torch.device] = Counter()  # bytes that were there before their pages
         self.sent = 0  # bytes, since the start
         self.host_is_full = False
-        self.many_streams = False  # then one stream's order is not enough
         self.buffers = Buffers()
+        self._streams: dict[torch.device, int] = {}  # the one that each card's copies are queued on
+        self._many_streams = False  # then one stream's order is not enough
         self._queues: list[OrderedDict[int, Page]] = [OrderedDict() for _ in Tier]
         self._dead: list[int] = []  # a storage may die at any line, so its page is dropped later
 
@@ -100,7 +101,7 @@ class Store:
         if page.copy is None:
             self._queues[tier][page.key] = page
 
-    def _movable(self, device: torch.device, last: Tier) -> Iterator[Page]:
+    def movable(self, device: torch.device, last: Tier = Tier.OLDER) -> Iterator[Page]:
         for queue in self._queues[: last + 1]:
             yield from (page for page in queue.values() if page.device == device and not page.pins)
 
@@ -112,7 +113,7 @@ class Store:
             storage = page.storage()
             if storage is None or not _can_shrink(storage, page):
                 self.place(page, Tier.FIXED)
-            elif self._send(page, storage):
+            elif self._send(page, storage, pinned=True):
                 freed += page.size
             else:
                 self.host_is_full = True
@@ -121,19 +122,26 @@ class Store:
 
     def _victim(self, device: torch.device, last: Tier, wanted: float) -> Page | None:
         """The coldest page, or if that is more than enough, the smallest near it that will do."""
-        cold = list(itertools.islice(self._movable(device, last), _CHOICE))
+        cold = list(itertools.islice(self.movable(device, last), _CHOICE))
         if not cold or cold[0].size <= wanted:
             return cold[0] if cold else None
         enough = (page for page in cold if page.size >= wanted and page.tier is cold[0].tier)
         return min(enough, key=lambda page: page.size)
 
-    def _send(self, page: Page, storage: Storage) -> bool:
-        buffer = self.buffers.take(page.nbytes, page.device.type == "cuda")
-        if buffer is not None:
-            self._copy(buffer, storage, page)
-            self.left(page, buffer)
-            storage.resize_(0)
-        return buffer is not None
+    def send_unpinned(self, page: Page) -> None:
+        """For a copy that is made only once. The page stays if the host has no room."""
+        storage = page.storage()
+        if storage is not None and page.copy is None and _can_shrink(storage, page):
+            self._send(page, storage, pinned=False)
+
+    def _send(self, page: Page, storage: Storage, pinned: bool) -> bool:
+        card = page.device if pinned and page.device.type == "cuda" else None
+        buffer = self.buffers.take(page.nbytes, card)
+        if buffer is None:
+            return False
+        self._copy(buffer, storage, page)
+        self.left(page, buffer)
+        return True
 
     def left(self, page: Page, buffer: Storage) -> None:
         """From now on its data is in the buffer."""
@@ -142,6 +150,9 @@ class Store:
         self._queues[page.tier].pop(page.key, None)
         self.gone[page.device] += page.size
         self.sent += page.nbytes
+        if (storage := page.storage()) is not None:
+            storage.resize_(0)
+            internals.bar_reads(storage)
 
     def fetch(self, page: Page) -> None:
         """May run out of memory, and the page is then still away."""
@@ -150,6 +161,8 @@ class Store:
             if storage.nbytes() != page.nbytes:
                 # Asked for as a tensor's memory is, so that any limit on those holds here too.
                 torch.empty(page.nbytes, dtype=torch.uint8, device=page.device)
+            internals.allow_reads(storage)
+            if storage.nbytes() != page.nbytes:
                 storage.resize_(page.nbytes)
             self._copy(storage, page.copy, page)
         self._arrived(page)
@@ -160,14 +173,26 @@ class Store:
         self.away.pop(page.key, None)
         if buffer is not None:
             self.gone[page.device] -= page.size
-            self.buffers.give_back(buffer)
 
     def _copy(self, target: Storage, source: Storage, page: Page) -> None:
-        queued = page.device.type == "cuda" and not self.many_streams
-        if self.many_streams:
+        self.follow_stream(page.device)
+        queued = page.device.type == "cuda" and not self._many_streams
+        if page.device.type == "cuda" and not queued:
             torch.cuda.synchronize(page.device)
         to, values = (host.as_bytes(each, each.device)[: page.nbytes] for each in (target, source))
         to.copy_(values, non_blocking=queued)
+
+    def follow_stream(self, device: torch.device) -> None:
+        """Before a copy, and before any operator once there has been one."""
+        if device.type != "cuda" or self._many_streams or cards.is_capturing():
+            return
+        stream = internals.current_stream(device)
+        if device not in self._streams:
+            torch.cuda.synchronize(device)  # a batch may still be on its way, on a side stream
+            self._streams[device] = stream
+        elif stream != self._streams[device]:
+            self._many_streams = True
+            self.wait()
 
     def on_host(self, tensor: Tensor) -> Tensor | None:
         """The tensor as a view of its page's copy, if it is away. `wait` before reading that."""

@@ -154,7 +154,7 @@ class Oversized:
 
     def _away_from_the_start(self, like: Tensor) -> Tensor:
         size = int(like.storage_offset()) * like.element_size() + extent_in_bytes(like)
-        buffer = self._store.buffers.take(max(size, 1), pinned=False)
+        buffer = self._store.buffers.take(max(size, 1), card=None)
         if buffer is None:
             self._store.host_is_full = True
             raise NotImplementedError

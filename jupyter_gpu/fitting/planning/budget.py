@@ -95,6 +95,7 @@ class Budget:
                 free = self._guard(card)
         if not self._amount and free is None:
             return
+        cards.lift_headroom(torch.device("cuda", card))  # or that limit would be the one to restore
         before, total = cards.fraction(card), torch.cuda.mem_get_info(card)[1]
         if self._amount:
             limit = self._amount.of(total)

@@ -7,7 +7,7 @@ and a typo may have become the last error since.
 
 So after an error of any kind, every graph that is alive as the cell starts is suspect. It is left
 alone until memory runs out, because the cell might go on from it. For the same reason its
-activations then move to the host, and are dropped only where that has too little room. The frames
+activations then move to the host, or stay where they are if that has no room. The frames
 of an OOM are emptied at once, since only a debugger can miss them.
 
 A backward that ran out of memory has also given some weights a gradient and others none. A loop
@@ -31,7 +31,6 @@ from jupyter_gpu.fitting.utils import cards, errors, graph, host, internals, pyt
 from jupyter_gpu.fitting.utils.journal import Say
 from jupyter_gpu.oom import classify, clear_frames
 
-_SHARE_OF_HOST = 0.25  # of its free memory
 _unfinished: Any = WeakIdKeyDictionary()  # for such a gradient, its weight and its version
 
 
@@ -105,20 +104,14 @@ def _tensors_with_a_graph() -> list[Tensor]:
 
 
 def _offload(roots: list[Tensor], freed: graph.Freed) -> None:
-    """Oldest first, since a graph that is still wanted was made before the step that failed."""
-    hooks, left = host.OffloadSaved(), _SHARE_OF_HOST * host.available()
+    hooks = host.OffloadSaved()
 
     def pack(tensor: Tensor) -> Any:
-        nonlocal left
+        if host.is_weight(tensor) or not host.has_room(tensor.numel() * tensor.element_size()):
+            return tensor.detach()
         freed.note(tensor)
-        left -= 0 if host.is_weight(tensor) else tensor.numel() * tensor.element_size()
-        return hooks.pack_hook(tensor) if left > 0 else None
-
-    def unpack(kept: Any) -> Tensor:
-        if kept is None:
-            raise graph.Dropped
-        return hooks.unpack_hook(kept)
+        return hooks.pack_hook(tensor)
 
     with internals.as_plain_tensors():
         for node in sorted(graph.walk(t.grad_fn for t in roots), key=internals.sequence_number):
-            internals.replace_saved(node, pack, unpack)
+            internals.replace_saved(node, pack, hooks.unpack_hook)

@@ -35,10 +35,8 @@ _COSTS: dict[Method, str] = {
     "recompute": "its blocks run once more in the backward",
     "offload": "its activations wait in host memory",
 }
-_SMALLER = "Use smaller inputs, mixed precision or a smaller model."
 _ADVICE = {
     Reason.EXACT: "Lower the batch size, or drop --exact to split the batch.",
-    Reason.SINGLE_SAMPLE: _SMALLER,
     Reason.BATCHNORM: "Lower the batch size. Or pass --micro-batch N, without --exact, to let "
     "BatchNorm see micro-batches, which changes the result.",
     Reason.FEW_FOR_BATCHNORM: "Pass a smaller --micro-batch, or use smaller inputs.",
@@ -54,14 +52,14 @@ def _method(plan: Plan) -> Method:
 def ran_split(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: bool) -> None:
     count = len(plan.chunks)
     journal.ran(call.name, call.settings.grad, _method(plan), plan.batch_size, count, plan.size)
-    announce(journal, call, site, plan, drew)
+    announce(journal, call, site, plan)
     if count > 1 and plan.spec.batchnorm:
         journal.differs("BatchNorm")
     if count > 1 and drew:
         journal.differs("random draws")
 
 
-def announce(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: bool) -> None:
+def announce(journal: Journal, call: Call, site: Site, plan: MicroBatch) -> None:
     if call.within:
         return _announce_parts(journal, call.within)
     count, training = len(plan.chunks), call.settings.grad
@@ -80,10 +78,7 @@ def announce(journal: Journal, call: Call, site: Site, plan: MicroBatch, drew: b
         text = f"{too_large}, so it runs as {chunks}"
     if cost := _COSTS[_method(plan)]:
         text += f", and {cost}"
-    text += "."
-    if count == 1 or not plan.spec.batchnorm:
-        text += f" {_result(training, drew and count > 1)}"
-    return journal.tell((id(site), plan.strategy), text, count)
+    return journal.tell((id(site), plan.strategy), f"{text}.", count, unchanged(training))
 
 
 def micro_batches(batch: int, count: int, size: int) -> str:
@@ -92,11 +87,6 @@ def micro_batches(batch: int, count: int, size: int) -> str:
 
 def memory_of(devices: Iterable[torch.device]) -> str:
     return "GPU memory" if any(device.type != "cpu" for device in devices) else "memory"
-
-
-def _result(training: bool, redrawn: bool) -> str:
-    text = unchanged(training)
-    return f"{text[:-1]}, but for the random draws." if redrawn else text
 
 
 def _announce_parts(journal: Journal, model: str) -> None:
@@ -118,7 +108,8 @@ def ran_whole(journal: Journal, call: Call, plan: Paged | Tiled | Checkpoint | O
         return journal.tell(
             (call.name, "tiles"),
             f"The logits of {call.name} do not fit in {memory}, so they are computed a few tokens "
-            f"at a time. {unchanged(training)}",
+            "at a time.",
+            assurance=unchanged(training),
         )
     if isinstance(plan, Checkpoint) and plan.trial:
         return None
@@ -129,10 +120,11 @@ def ran_whole(journal: Journal, call: Call, plan: Paged | Tiled | Checkpoint | O
     cost = _COSTS[method]
     if isinstance(plan, Checkpoint) and plan.by_call:
         cost = "each call runs once more in the backward"
-    if redrawn := isinstance(plan, Checkpoint) and call.has_cudnn_dropout():
+    if isinstance(plan, Checkpoint) and call.has_cudnn_dropout():
         journal.differs("random draws")
-    text = f"{head} To fit in {memory}, {cost}. {_result(True, redrawn)}"
-    return journal.tell((call.name, training), text, 4 ** list(_COSTS).index(method))
+    text = f"{head} To fit in {memory}, {cost}."
+    weight = 4 ** list(_COSTS).index(method)
+    return journal.tell((call.name, training), text, weight, unchanged(True))
 
 
 def obstacle(error: BaseException) -> str | None:
@@ -153,7 +145,18 @@ def exhausted(call: Call, plan: Plan, error: BaseException) -> str:
     if isinstance(plan, MicroBatch):
         what = f"a micro-batch of {plan.size} does not fit in {call.name}"
         is_floor = plan.spec.batchnorm and plan.size > 2
-        return with_advice(what, error, _ADVICE[Reason.FEW_FOR_BATCHNORM] if is_floor else _SMALLER)
+        return with_advice(
+            what, error, _ADVICE[Reason.FEW_FOR_BATCHNORM] if is_floor else _smaller(call)
+        )
     assert isinstance(plan, Whole)
     what = f"{call.name} is not split, since {plan.why}, and does not fit whole"
+    if plan.why.reason is Reason.SINGLE_SAMPLE:
+        return with_advice(what, error, _smaller(call))
     return with_advice(what, error, _ADVICE.get(plan.why.reason, "Lower the batch size."))
+
+
+def _smaller(call: Call) -> str:
+    """The advice where one sample is too much."""
+    if call.settings.autocast or not host.are_mostly_wide(call.weights):
+        return "Use smaller inputs or a smaller model."
+    return "Use smaller inputs, mixed precision or a smaller model."

@@ -30,6 +30,11 @@ _AMOUNT = rf"([\d.]+) ({'|'.join(_UNITS)})"
 _FACTS = "_fitbatch_facts"
 _OPERATOR = "_fitbatch_operator"
 _REASON = "_fitbatch_reason"
+HALF_A_STEP = (
+    "optimizer.step() may have updated only some of the weights, and only a part of its own state. "
+    "So load both the model and the optimizer from a checkpoint, or build both anew, and with them "
+    "any scheduler or GradScaler."
+)
 
 
 class FitbatchError(RuntimeError):
@@ -123,6 +128,11 @@ def is_oom(error: BaseException) -> bool:
     if action in ("never", "host", "loader") or reason_of(error):
         return False
     return action == "retry" or device_works()
+
+
+def is_the_drivers(error: BaseException) -> bool:
+    """For an OOM: whether CUDA or one of its libraries lacked memory, and not torch's allocator."""
+    return classify(error) in ("probe", "ambiguous")
 
 
 def device_works() -> bool:

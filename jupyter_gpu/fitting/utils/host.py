@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting.utils import internals, modes
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
+from jupyter_gpu.patching import Replaced
 from jupyter_gpu.units import format_bytes
 
 _RESERVE = 1 << 29
@@ -69,6 +72,17 @@ def has_room(size: int) -> bool:
     fits = size + _RESERVE < available()
     _unchecked = 0 if fits else _WORTH_CHECKING
     return fits
+
+
+def using_the_reserve() -> Replaced:
+    """For an exchange between host and device, which gives back what it takes."""
+    return Replaced([(globals(), "_RESERVE", 0)])
+
+
+def trim() -> None:
+    """Has glibc return what has been freed to the system, which counts it as used until then."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -129,6 +143,16 @@ def overlaps(tensor: Tensor) -> bool:
 def is_weight(tensor: Tensor) -> bool:
     base = internals.base_of(tensor)
     return isinstance(tensor if base is None else base, torch.nn.Parameter)
+
+
+def are_mostly_wide(weights: Sequence[Tensor]) -> bool:
+    """Whether 16 bits would save much, since most of the bytes are in entries of 32 or more."""
+    wide = [weight for weight in weights if weight.is_floating_point() and weight.itemsize > 2]
+    return 2 * sum(map(_bytes, wide)) > sum(map(_bytes, weights))
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
 
 
 def counted_bytes(tensor: Tensor) -> int:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +25,13 @@ Node = Any  # a node of the autograd graph; the classes share no public base
 _T = TypeVar("_T", bound=Tensor)
 _C: Any = torch._C
 _RENUMBERED = "jupyter_gpu.sequence_number"
+_CAN_BAR = hasattr(_C, "_clear_storage_data_ptr_access_error_msg") and hasattr(
+    _C, "_storage_throw_on_immutable_data_ptr"
+)
+_BARRED = (
+    "%%fitbatch has moved this tensor to host memory, and native code has read it past PyTorch's "
+    "dispatcher. Call that code from a torch.autograd.Function or a torch.library operator."
+)
 
 _version = attrgetter("_version")
 children_of = attrgetter("_modules")
@@ -163,6 +172,13 @@ def is_wrapped(tensor: Tensor) -> bool:
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that has the storage, below any transforms."""
+    while is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def in_transform() -> bool:
     """Whether torch.func, forward-mode AD or a jit trace is at work on the tensors."""
     dual = torch.autograd.forward_ad._current_level >= 0
@@ -227,7 +243,7 @@ def saved_by(node: Node) -> Iterator[Any]:
 def peek_saved(node: Node) -> Iterator[Tensor]:
     """The tensors that the node has saved. No unpack hook is run, so what one hides is left out."""
     for saved in saved_by(node):
-        if isinstance(tensor := getattr(saved, "data", None), Tensor):
+        if isinstance(tensor := saved.data, Tensor):
             yield tensor
 
 
@@ -245,7 +261,7 @@ def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[A
             return False, tensor
 
     for saved in saved_by(node):
-        value = getattr(saved, "data", None)
+        value = saved.data
         if not (isinstance(value, Tensor) and value.is_cpu and not value.dim()):
             with suppress(RuntimeError, AttributeError):
                 saved.register_hooks(safe_pack, lambda x: unpack(x[1]) if x[0] else x[1])
@@ -358,9 +374,18 @@ def insert_dispatch_mode(mode: TorchDispatchMode, lowest: bool = True) -> None:
         _push_mode(each)
 
 
-def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
+def has_dispatch_mode(mode: TorchDispatchMode) -> bool:
     count = _C._len_torch_dispatch_stack()
-    if any(_C._get_dispatch_stack_at(index) is mode for index in range(count)):
+    return any(_C._get_dispatch_stack_at(index) is mode for index in range(count))
+
+
+def is_pythons(thread: threading.Thread) -> bool:
+    """Whether Python started it."""
+    return type(thread).__name__ != "_DummyThread"
+
+
+def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
+    if has_dispatch_mode(mode):
         for other in _pop_dispatch_modes():
             if other is not mode:
                 _push_mode(other)
@@ -418,10 +443,31 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     return storage
 
 
+def bar_reads(storage: torch.UntypedStorage) -> None:
+    """Makes it an error to take the address of a storage that is away, where torch can undo that.
+
+    A kernel that is handed the null pointer would end the process, or its use of the card.
+    """
+    if _CAN_BAR:
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, _BARRED)
+
+
+def allow_reads(storage: torch.UntypedStorage) -> None:
+    if _CAN_BAR:
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+
+
 def alias(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     """A tensor of that form on the storage, which may be too small for it."""
     start = torch.empty(0, dtype=like.dtype, device=storage.device)
-    start.set_(storage, like.storage_offset(), (0,), (1,))
+    was_barred = _CAN_BAR and _C._storage_throw_on_immutable_data_ptr(storage._cdata)
+    try:
+        if was_barred:  # `set_` looks at the address, and reads nothing there
+            allow_reads(storage)
+        start.set_(storage, like.storage_offset(), (0,), (1,))
+    finally:
+        if was_barred:
+            bar_reads(storage)
     made: Tensor = torch.ops.aten._reshape_alias(start, like.shape, like.stride())
     return made
 
@@ -430,8 +476,24 @@ def current_stream(card: torch.device) -> int:
     return int(_C._cuda_getCurrentRawStream(card.index))
 
 
-def empty_pinned_cache() -> None:
-    _C._host_emptyCache()
+def clear_cuda_error() -> None:
+    """CUDA keeps a failed call's error, and torch raises it after the next kernel. This is one."""
+    with suppress(RuntimeError):
+        torch.cuda._sleep(0)
+
+
+def is_default_generator(generator: torch.Generator) -> bool:
+    """By the C++ object, since an operator's argument may be another Python object for it."""
+    defaults = torch.default_generator, *torch.cuda.default_generators
+    return any(generator._cdata == default._cdata for default in defaults)  # type: ignore[attr-defined]
+
+
+def in_optimizer_step(frame: FrameType | None) -> bool:
+    """Whether that frame is within the wrapper that torch puts around each optimizer's `step`."""
+    home = vars(sys.modules["torch.optim.optimizer"])
+    while frame and not (frame.f_globals is home and frame.f_code.co_name == "wrapper"):
+        frame = frame.f_back
+    return frame is not None
 
 
 def compiler_entry() -> tuple[Any, str] | None:
@@ -543,4 +605,5 @@ def collectives_so_far() -> int:
 def has_the_rest() -> bool:
     """Whether those are there that cannot be tried out without an effect."""
     names = "_swap_tensor_impl", "DisableTorchFunctionSubclass"
-    return hasattr(torch.cuda, "_lazy_call") and all(hasattr(_C, name) for name in names)
+    of_cuda = all(hasattr(torch.cuda, name) for name in ("_lazy_call", "_sleep"))
+    return of_cuda and all(hasattr(_C, name) for name in names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from typing import NamedTuple
 
 from jupyter_gpu.fitting.utils.errors import has_tag, tag
 from jupyter_gpu.fitting.utils.logs import log
@@ -15,13 +16,19 @@ Say = Callable[[str], None]
 
 DIFFERENCES = {
     "BatchNorm": "The result changes: BatchNorm now normalizes each micro-batch by itself, so the "
-    "gradient differs from the whole batch's. Drop --micro-batch to keep it as it was.",
+    "gradient differs from the whole batch's. Drop --micro-batch and --batch-size to keep it as "
+    "it was.",
     "random draws": "The random draws (dropout, noise) are no longer those of a plain run with "
     "the same seed. Their distribution is the same. Use --exact to keep them as they were.",
     "a forward that was redone": "The result changes: this step's forward had to be redone with "
     "other random draws or BatchNorm groups. Its outputs were updated in place, but values taken "
     "from them before the backward belong to the first try.",
 }
+_HIDDEN_FROM_A_FINDER = (
+    "waits for an out-of-memory error, which does not reach it here. So it keeps a batch that does "
+    "not fit, and a search upwards may go on to the whole data set. Set the batch size that you "
+    "want to train with, or run the finder without %%fitbatch."
+)
 
 
 def to_stderr(text: str) -> None:
@@ -31,6 +38,12 @@ def to_stderr(text: str) -> None:
 def unchanged(training: bool) -> str:
     """The sentence that ends a notice whose method leaves the result alone."""
     return f"You get the same {'gradient' if training else 'outputs'} as with enough memory."
+
+
+class _Note(NamedTuple):
+    weight: int
+    text: str
+    assurance: str  # that the result is the plain one, which is said only while it is true
 
 
 class Journal:
@@ -44,13 +57,17 @@ class Journal:
         self._paging: dict[Hashable, str] = {}  # why calls of the running step are paged
         self._steps_paged = self._steps_unexplained = 0  # in a row
         self.refusal: str | None = None
+        self.error: str | None = None  # the class of the one that ended the cell
+        self.may_differ: Callable[[], bool] | None = None  # whether a difference is likely to come
         self.growth: Callable[[], str | None] | None = None  # names what grows with each step
-        self.waiting: dict[Hashable, tuple[int, str]] = {}
+        self.finder: Callable[[], str | None] | None = None  # names a search for a batch size
+        self.waiting: dict[Hashable, _Note] = {}
         self._on_oom = on_oom
         self._ooms: list[Oom] = []
         self._sizes: dict[tuple[str, bool, int | None, int, int | None, Method], int] = {}
         self._differences: list[str] = []
         self._told: dict[Hashable, int] = {}
+        self._has_assured = False
 
     def oom(self, error: BaseException, where: Where, model: str | None = None) -> None:
         """Counts each error once, where it was first seen."""
@@ -59,6 +76,8 @@ class Journal:
         tag(error, "counted")
         log.debug("OOM at step %d, in the %s of %s: %s", self.steps + 1, where, model, str(error))
         self._ooms.append(Oom(self.steps + 1, where, model))
+        if self.finder and (finder := self.finder()):
+            self.tell(finder, f"{finder} {_HIDDEN_FROM_A_FINDER}")
         if self._on_oom:
             with suppress(Exception):  # a fault in the monitor must not cost the step
                 self._on_oom()
@@ -79,12 +98,14 @@ class Journal:
         self.inexact_runs += 1
         if how not in self._differences:
             self._differences.append(how)
-            self.tell(how, DIFFERENCES[how])
+            is_news = self._has_assured and len(self._differences) == 1
+            since = f"This holds from step {self.steps + 1} on, in place of what was said above. "
+            self.tell(how, since * is_news + DIFFERENCES[how])
 
-    def tell(self, topic: Hashable, text: str, weight: int = 1) -> None:
+    def tell(self, topic: Hashable, text: str, weight: int = 1, assurance: str = "") -> None:
         """Queues a line, unless a weightier one on the topic was shown. A step may revise it."""
         if weight >= 2 * self._told.get(topic, 0):
-            self.waiting[topic] = weight, text
+            self.waiting[topic] = _Note(weight, text, assurance)
 
     def will_page(self, topic: Hashable, why: str) -> None:
         self._paging[topic] = why
@@ -97,13 +118,14 @@ class Journal:
         self.paged_bytes += size
         self._steps_paged = self._steps_paged + 1 if size else 0
         cost = f"Each step moves {format_bytes(size)} to host memory and back, which takes time."
-        cost += f" {unchanged(training)}"
         for topic, why in self._paging.items():
-            if size or topic not in self._told:
-                self.tell(topic, f"{why} {cost if size else 'It runs whole.'}", 1 + bool(size))
+            if size:
+                self.tell(topic, f"{why} {cost}", 2, unchanged(training))
+            elif topic not in self._told:
+                self.tell(topic, f"{why} It runs whole.")
         self._steps_unexplained = self._steps_unexplained + 1 if size and not self._paging else 0
         if self._steps_unexplained > 3:
-            self.tell("paging", f"Memory is short. {cost}")
+            self.tell("paging", f"Memory is short. {cost}", assurance=unchanged(training))
         self._paging.clear()
         is_due = self._steps_paged > 2 and self._steps_paged.bit_count() == 1
         if is_due and self.growth and (cause := self.growth()):
@@ -113,10 +135,13 @@ class Journal:
         self.paged_bytes = total
         if total and not (self._told or self.waiting):
             text = f"Memory ran out, so {format_bytes(total)} were moved to host memory and back."
-            self.tell("paging", f"{text} That does not change the result.")
+            self.tell("paging", text, assurance="That does not change the result.")
         if state:
-            text = f"The optimizer's state ({format_bytes(state)}) does not fit beside the model, "
-            self.tell("state", text + "and stays in host memory. It can still step and be saved.")
+            self.tell(
+                "state",
+                f"The optimizer's state does not fit beside the model, so {format_bytes(state)} of "
+                "it stays in host memory. It can still step and be saved.",
+            )
         if stranded:
             text = f"{format_bytes(stranded)} of the cell's tensors do not fit on the device, "
             self.tell("stranded", text + "and are CPU tensors now. `%gpu vars` shows which.")
@@ -124,8 +149,17 @@ class Journal:
     def flush(self) -> None:
         while self.waiting:
             topic = next(iter(self.waiting))
-            self._told[topic], text = self.waiting.pop(topic)
-            self.say(text)
+            note = self.waiting.pop(topic)
+            self._told[topic] = note.weight
+            if note.assurance and self._can_assure():
+                self._has_assured = True
+                self.say(f"{note.text} {note.assurance}")
+            else:
+                self.say(note.text)
+
+    def _can_assure(self) -> bool:
+        """An assurance is about the whole cell, since one model's gradient depends on another's."""
+        return not (self._differences or self.error or (self.may_differ and self.may_differ()))
 
     def report(self) -> Report:
         sizes = tuple(Size(*key, calls) for key, calls in self._sizes.items())
@@ -137,4 +171,5 @@ class Journal:
             self.refusal,
             self.paged_bytes,
             self.memory,
+            self.error,
         )

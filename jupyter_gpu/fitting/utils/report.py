@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +11,7 @@ from jupyter_gpu.units import format_bytes
 
 Where = Literal["forward", "loss", "backward", "optimizer", "cell"]
 Method = Literal["split", "parts", "recompute", "offload", "rerun"]
+INTERRUPT = KeyboardInterrupt.__name__
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,42 @@ class Report:
     refusal: str | None
     paged_bytes: int = 0  # sent to host memory
     memory: Memory = Memory()
+    error: str | None = None  # the class of the exception that ended the cell
 
     @property
     def exact(self) -> bool:
-        """Whether every step that was taken had the whole batch's gradient, up to rounding."""
-        return not self.differences
+        """Whether the cell has not failed, and each step had the whole batch's gradient."""
+        return not (self.differences or self.has_failed)
+
+    @property
+    def has_failed(self) -> bool:
+        """An interrupt is how many runs are meant to end, so that is no failure."""
+        return bool(self.refusal) or self.error not in (None, INTERRUPT)
+
+    def _result(self) -> str:
+        if self.refusal:
+            return "refused"
+        if self.has_failed:
+            return f"failed with {self.error}"
+        result = "exact" if self.exact else f"not exact ({', '.join(self.differences)})"
+        return f"{result}, until it was interrupted" if self.error else result
+
+    def _oom_lines(self) -> Iterator[str]:
+        """One for each place."""
+        steps_by_place = defaultdict(list)
+        for oom in self.ooms:
+            place = f"{oom.where} of {oom.model}" if oom.model else oom.where
+            steps_by_place[place].append(oom.step)
+        for place, steps in steps_by_place.items():
+            what = "OOM" if len(steps) == 1 else f"{len(steps)} OOMs"
+            first, last = steps[0], steps[-1]
+            when = f"at step {first}" if first == last else f"from step {first} to {last}"
+            yield f"  {what} {when}, in the {place}"
 
     def __str__(self) -> str:
-        result = "exact" if self.exact else f"not exact ({', '.join(self.differences)})"
         ooms = _many(len(self.ooms), "out-of-memory error")
-        result = "refused" if self.refusal else result
-        lines = [f"{_many(self.steps, 'step')}, {ooms}. Result: {result}."]
-        for oom in self.ooms:
-            lines.append(f"  OOM at step {oom.step}, in the {oom.where}")
-            lines[-1] += f" of {oom.model}" if oom.model else ""
+        lines = [f"{_many(self.steps, 'step')}, {ooms}. Result: {self._result()}."]
+        lines += self._oom_lines()
         for size in self.sizes:
             how = _HOW[size.method]
             if size.micro_batch:
@@ -76,7 +101,7 @@ class Report:
             )
         if self.paged_bytes:
             lines.append(f"  Paging sent {format_bytes(self.paged_bytes)} to host memory in all.")
-        elif not self.sizes and not self.refusal:
+        elif not (self.sizes or self.ooms or self.has_failed):
             lines.append("  Everything fit, so nothing was split.")
         return "\n".join([*lines, self.refusal] if self.refusal else lines)
 

@@ -15,6 +15,8 @@ from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.fitting.utils.internals import Node
 from jupyter_gpu.patching import Undo
 
+_OLDEST = "2.10"  # the first in which what a node has saved can be read without unpacking it
+
 
 def _checks(backward: bool) -> list[Callable[[], bool]]:
     leaf = torch.ones(2, device="cpu", requires_grad=True)
@@ -32,6 +34,8 @@ def _checks(backward: bool) -> list[Callable[[], bool]]:
 
     def saved() -> bool:
         result = leaf.exp()
+        if len(list(internals.peek_saved(result.grad_fn))) != 1:
+            return False
         internals.replace_saved(result.grad_fn, lambda _: None, lambda _: torch.zeros_like(leaf))
         node: Node = result.grad_fn
         return not node(torch.ones_like(leaf)).any()
@@ -134,6 +138,8 @@ def of_backward() -> str | None:
 
 
 def unsupported(fault: str) -> str:
+    if torch.__version__ < _OLDEST:
+        fault = f"it takes {_OLDEST} or newer"
     return f"PyTorch {torch.__version__} is not supported ({fault})."
 
 

@@ -13,7 +13,7 @@ from jupyter_gpu.fitting.utils import internals, pytree, subclasses
 from jupyter_gpu.fitting.verify.record import Root
 from jupyter_gpu.fitting.verify.rehearsal import has_survivors
 from jupyter_gpu.fitting.verify.trace import Trace
-from jupyter_gpu.fitting.verify.tracing import Tracing
+from jupyter_gpu.fitting.verify.tracing import TAKES_AN_ADDRESS, Tracing
 
 
 class Observation:
@@ -21,6 +21,7 @@ class Observation:
 
     def __init__(self) -> None:
         self.effect: str | None = None
+        self.only_takes_addresses = False  # as Triton does. What its kernel then writes is unknown
         self.trace: Trace | None = None  # while the call runs
         self._culprits: set[int] | None = set()  # None if any module may be one
         self._strays: list[Root] = []
@@ -37,6 +38,7 @@ class Observation:
                 result = function()
         finally:
             self.effect, self.trace = trace.effect, None
+            self.only_takes_addresses = trace.is_on and trace.effects == {TAKES_AN_ADDRESS}
             self._culprits = trace.culprits if trace.is_on else None
         kept = pytree.Tree(
             (result, list(call.snapshot.changes().values()), call.args, call.kwargs), _opened
@@ -58,6 +60,7 @@ class Observation:
     def inherit(self, other: Observation) -> None:
         """From an earlier run of the cell, whose modules may be gone."""
         self.effect, self._culprits = other.effect, None if other.effect else set()
+        self.only_takes_addresses = other.only_takes_addresses
 
     def is_clean(self) -> bool:
         """Whether it is certain already that `conclude` will find nothing."""
@@ -68,6 +71,7 @@ class Observation:
         strays, self._strays = self._strays, []
         if has_survivors(strays):
             self._culprits = None
+            self.only_takes_addresses = False
             self.effect = self.effect or "its forward leaves a tensor outside the model"
 
 

@@ -42,6 +42,10 @@ _SIZES = frozenset(
 RESHAPES = frozenset(
     ["view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"]
 )
+_PLAIN_ARGUMENTS = (
+    *(int, float, complex, str, bytes, type(None), np.generic),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 _serials = itertools.count()
 _names: Any = WeakIdKeyDictionary()  # of storages that were found. An id may be used again
 
@@ -68,6 +72,7 @@ class Trace(internals.DispatchMode):
         self.nodes: list[Node] = []
         self.roots: list[Root] = []
         self.effect: str | None = None  # the first one
+        self.effects: set[str] = set()
         self.strict, self.hollowing = strict, hollowing
         self.is_on, self.has_checkpoint = True, False
         self.is_hidden = self.in_backward = self.is_reading = False
@@ -89,6 +94,7 @@ class Trace(internals.DispatchMode):
 
     def note_effect(self, what: str) -> None:
         self.effect = self.effect or what
+        self.effects.add(what)
         self.culprits.update(capture.running_modules())
         if self.strict:
             raise CannotSplit(what)
@@ -166,7 +172,8 @@ class Trace(internals.DispatchMode):
             self.has_checkpoint = capture.inside_checkpoint()
         if "c10d" in operator.name:
             self.note_effect("its forward communicates with other processes")
-        if given.get("generator") is not None and not self._may_seed:
+        generator = given.get("generator")
+        if generator and not (self._may_seed or internals.is_default_generator(generator)):
             self.note_effect("its forward draws from a generator of its own")
         for name, tensor in tensors if operator.writes or given.get("training") else ():
             if name in operator.writes or (name.startswith("running_") and given.get("training")):
@@ -219,6 +226,13 @@ class Trace(internals.DispatchMode):
         name, results, now = operator.name, results_in(result), len(self.nodes)
         if results and all(tensor.is_meta for tensor in results):  # only a shape is worked out
             return
+        if name == "_cudnn_init_dropout_state":
+            self._hide_cudnns_seed()
+            return
+        if name == "_cudnn_rnn":  # that state is its generator, and a new tensor after each seed
+            given = given | {"dropout_state": None}
+            tensors = [pair for pair in tensors if pair[0] != "dropout_state"]
+            operands = [pair for pair in operands if pair[0] != "dropout_state"]
         values = iter(value for _, value in operands)
         given = {key: pytree.swap(x, Tensor, lambda _: next(values)) for key, x in given.items()}
         if not results and not operator.writes:  # as in `item()`
@@ -257,6 +271,13 @@ class Trace(internals.DispatchMode):
             node.written = [value for key, value in operands if key in operator.writes]
             self._record_results(node, results, any(trained))
         self.nodes.append(node)
+
+    def _hide_cudnns_seed(self) -> None:
+        """torch has just drawn and read it. It does so only after the generator has been set."""
+        seeding = self.nodes[-3:]
+        if [node.use.name for node in seeding] == ["empty", "random", READ]:
+            for node in seeding:
+                node.is_hidden = True
 
     def _tally_tested(self, name: str, given: dict[str, Any]) -> Node | None:
         """`mask.sum() == mask.numel()` is `mask.all()`, as transformers spells it."""
@@ -374,4 +395,7 @@ def _frozen(argument: Any) -> Any:
         return argument.digest
     if isinstance(argument, list | tuple):
         return [_frozen(item) for item in argument]
-    return argument.tolist() if isinstance(argument, np.ndarray) else argument
+    if isinstance(argument, np.ndarray):
+        return argument.tolist()
+    # Anything else may have a `repr` that reads it, as a storage's does, a byte at a time.
+    return argument if isinstance(argument, _PLAIN_ARGUMENTS) else type(argument).__name__

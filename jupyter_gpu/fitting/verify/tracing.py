@@ -28,6 +28,7 @@ _READING = ("__int__", "__float__", "__index__", "tolist", "numpy", "__repr__")
 _POINTING = ("data_ptr", "untyped_storage", "__dlpack__")
 _HOOKING = ("register_hook", "retain_grad")
 HOOKS = "its forward puts a hook on a gradient"
+TAKES_AN_ADDRESS = "its forward hands the batch to a kernel outside PyTorch"
 
 
 class Tracing(Collector):
@@ -160,7 +161,7 @@ class Tracing(Collector):
         if root.is_hollow:
             raise CannotSplit(Reason.TOO_LARGE)
         if root.from_inputs and not self.trace.is_hidden:
-            self.trace.note_effect("its forward hands the batch to a kernel outside PyTorch")
+            self.trace.note_effect(TAKES_AN_ADDRESS)
         return point()
 
     def _hook(self, _: Tensor, hook: Callable[[], Any]) -> Any:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import jupyter_gpu
 from jupyter_gpu.fitting.paging import buffers
-from jupyter_gpu.fitting.utils import host
+from jupyter_gpu.fitting.utils import host, internals
 from tests.fitting import harness
 from tests.fitting.harness import DEVICE, ROUNDING, Job, Net, apart, flat
 
@@ -260,9 +260,9 @@ def test_no_tensor_is_left_without_its_data(capped, capsys, error):
 def test_paging_takes_no_more_than_the_host_has_free(capped, monkeypatch):
     taken, take = [], buffers.Buffers.take
 
-    def counted(self, size, pinned):
-        buffer = take(self, size, pinned)
-        if buffer is not None and not any(buffer is known for known in taken):
+    def counted(self, size, card):
+        buffer = take(self, size, card)
+        if buffer is not None:
             taken.append(buffer)
         return buffer
 
@@ -283,6 +283,59 @@ def test_paging_takes_no_more_than_the_host_has_free(capped, monkeypatch):
         fill(lambda tensor: made.append(tensor))
     assert 2**19 < in_use() <= 2**20 and "host memory" in fit.report.refusal
     assert all(tensor.sum() == 20_000 for tensor in made)
+
+
+def test_a_read_that_passes_every_door_is_an_error_and_not_a_crash(capped):
+    if not internals._CAN_BAR:
+        pytest.skip("this torch cannot take the error back")
+    with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
+        made = [torch.ones(2**16, device=DEVICE) for _ in range(12)]
+        with pytest.raises(RuntimeError, match="moved this tensor to host memory"):
+            internals.tensor_method("data_ptr")(made[0])  # as an extension's C++ does
+        assert made[0].sum() == 2**16
+        del made
+
+
+def test_a_tensor_can_be_made_on_a_storage_that_is_away(capped):
+    with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
+        made = [torch.ones(2**16, device=DEVICE) for _ in range(12)]
+        assert made[1].new_empty(0).set_(internals.storage_of(made[0])).sum() == 2**16
+        del made
+
+
+@pytest.mark.parametrize("short", [False, True])
+def test_a_custom_function_under_vmap(capped, short):
+    class Twice(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(x):
+            return 2 * x
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+    with harness.room(capped, 2**20 if short else 2**30), jupyter_gpu.fitbatch():
+        made = [torch.ones(16, 2**12, device=DEVICE) for _ in range(12)]
+        assert torch.vmap(Twice.apply)(made[0]).sum() == 2**17
+        del made
+
+
+def test_an_old_output_of_a_cuda_graph_is_passed_over(capped):
+    stale = torch.ones(9, device=DEVICE)
+    torch._C._set_storage_access_error_msg(stale, "overwritten by a subsequent run")
+    with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
+        made = [torch.ones(2**16, device=DEVICE) for _ in range(12)]
+    assert all(tensor.sum() == 2**16 for tensor in made)
+
+
+def test_what_only_cpp_holds_has_its_data_after_the_cell(capped):
+    holder = torch.jit.script(nn.BatchNorm1d(1))
+    with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
+        holder.running_mean = torch.full((2**17,), 7, dtype=torch.float32, device=DEVICE)
+        made = [torch.ones(2**16, dtype=torch.float32, device=DEVICE) for _ in range(12)]
+    assert holder.running_mean.mean() == 7 and all(tensor.mean() == 1 for tensor in made)
 
 
 def test_a_compiled_model_is_compiled_until_it_runs_out_and_then_paged(capped):
