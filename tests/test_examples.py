@@ -111,9 +111,9 @@ def test_trl_is_split_and_learns(start_cuda_kernel):
 @pytest.mark.card
 @pytest.mark.hub
 @pytest.mark.long
-def test_fastai_is_split_and_tells_the_pictures_apart(start_cuda_kernel):
+def test_fastai_keeps_its_batch_whole_and_tells_the_pictures_apart(start_cuda_kernel):
     text = on_the_card("fastai_pictures.ipynb", start_cuda_kernel())
-    assert re.search(r"training: batch 64 as \d+ ×", text) and "BatchNorm" in text, text
+    assert "Result: exact" in text and "BatchNorm" in text and "×" not in text, text
     assert int(re.search(r"held-out pictures: (\d+)%", text).group(1)) >= 80
 
 
