@@ -29,8 +29,9 @@ def install(extension: Extension) -> None:
         partial(_scale, extension),
         _USAGE,
         "Memory and speed by batch size, and the largest batch that fits each card, for training "
-        "or, with --inference, for prediction. The expression may include the loss. The model "
-        "and the random generators are left as they were.",
+        "or, with --inference, for prediction. The expression may include the loss, or be a "
+        "whole training step. The model, its optimizers and the random generators are left as "
+        "they were.",
         completions=("--inference",),
         takes_variables=True,
         expand=False,

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jupyter_gpu.advice.scale.backward import up_to_the_loss
 from jupyter_gpu.advice.scale.expression import (
     Cut,
     Step,
@@ -26,7 +27,7 @@ from jupyter_gpu.advice.scale.expression import (
     map_tensors,
     tensors_in,
 )
-from jupyter_gpu.advice.scale.sandbox import WeightGuard, borrowed
+from jupyter_gpu.advice.scale.sandbox import WriteGuard, borrowed
 from jupyter_gpu.advice.scale.tracing import Tracer
 from jupyter_gpu.fitting.probing import share_kept_apart
 from jupyter_gpu.oom import is_out_of_memory
@@ -36,7 +37,7 @@ _MOST_GUESSES = 8  # for each dimension of the leading tensor
 
 
 def find_batch(
-    step: Step, device: torch.device, train: bool, guard: WeightGuard
+    step: Step, device: torch.device, train: bool, guard: WriteGuard
 ) -> tuple[Step, str | None]:
     """The step with its cut, and a note unless that is proven and the usual one."""
 
@@ -48,7 +49,7 @@ def find_batch(
         guess = replace(step, cut=cut)
         try:
             with borrowed(step.modules, device, train), Tracer(guard.before_write), torch.no_grad():
-                guess(inputs_of(guess))
+                up_to_the_loss(lambda: guess(inputs_of(guess)))
         except Exception as error:
             return is_out_of_memory(error)
         return True
@@ -88,7 +89,8 @@ class _AsModule(nn.Module):
 
         def forward(*tensors: Tensor) -> Any:
             given = iter(tensors)
-            return eval(code, map_tensors(lambda _: next(given), inputs))
+            names = map_tensors(lambda _: next(given), inputs)
+            return up_to_the_loss(lambda: eval(code, names))
 
         self.forward = forward
 

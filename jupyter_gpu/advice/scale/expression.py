@@ -39,6 +39,8 @@ class Step:
     leading: Tensor  # the first tensor that a model is given
     modules: tuple[nn.Module, ...]
     cut: Cut
+    backwards: int | None = None  # how many it runs itself, once that is known
+    on_backward: Callable[[], None] = lambda: None  # after each of those
 
     @property
     def batch(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -12,11 +12,14 @@ import torch
 
 from jupyter_gpu.advice.scale.cutting import find_batch
 from jupyter_gpu.advice.scale.expression import ScaleError, Step, one_line, parse_step
+from jupyter_gpu.advice.scale.finding import optimizers_of
 from jupyter_gpu.advice.scale.memory import MemoryModel, measure_memory
-from jupyter_gpu.advice.scale.optimizers import find_optimizer
-from jupyter_gpu.advice.scale.sandbox import WeightGuard, random_state_kept
+from jupyter_gpu.advice.scale.optimizers import optimizer_memory
+from jupyter_gpu.advice.scale.sandbox import WriteGuard, random_state_kept
 from jupyter_gpu.advice.scale.speed import break_even, measure_speed
+from jupyter_gpu.advice.scale.updates import Updates
 from jupyter_gpu.advice.variables import bytes_by_device
+from jupyter_gpu.patching import Undo
 
 _CPU = torch.device("cpu")
 _HOST_SHARE = 0.5  # of the available RAM; a host that runs out kills the kernel
@@ -49,9 +52,12 @@ def measure(
     timed: bool = True,
 ) -> Scaling:
     """Raises ScaleError, with one line for the user, when the expression cannot be measured."""
+    updates = Updates(namespace)
     started = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with random_state_kept(started):  # the operands may draw too: model(next(iter(loader)))
+    # The operands may draw, as in model(next(iter(loader))), and may call an optimizer.
+    with random_state_kept(started), updates.held_back():
         step = parse_step(expression, namespace)
+    step = replace(step, on_backward=updates.note_training_step)
     weights: list[torch.Tensor] = [w for module in step.modules for w in module.parameters()]
     homes = {weight.device for weight in weights}
     if len(homes) > 1 or any(home.type == "meta" for home in homes):
@@ -59,28 +65,34 @@ def measure(
         raise ScaleError(f"the model's weights are on {places}: they must be on one real device")
     home = next((home for home in homes if home.type == "cuda"), _CPU)
     gpu = home if home.type == "cuda" else _default_gpu()
-    optimizer = find_optimizer(list(namespace.values()), weights) if train else None
-    state = list(optimizer.state.values()) if optimizer else []
     notes: list[str] = []
     rates: dict[torch.device | None, dict[int, float]] = {}
 
-    guard = WeightGuard(step.modules)
+    guard = WriteGuard()
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(random_state_kept([gpu.index] if gpu else []))
-        cleanup.callback(guard.restore)
         if gpu is not None:
             cleanup.callback(_empty_cache, gpu)
+        cleanup.enter_context(Undo(guard.restore))
+        cleanup.enter_context(updates.held_back())
         progress("the batch's shape")
         step, note = find_batch(step, home, train, guard)
         sizes = _sizes(step.batch)
         with _explained(expression):
-            memory = measure_memory(step, home, train, optimizer, guard, progress, gpu is not None)
+            memory = measure_memory(step, home, train, guard, progress)
             if memory is None and home != _CPU and _host_holds(step):
-                memory = measure_memory(step, _CPU, train, optimizer, guard, progress, True)
+                memory = measure_memory(step, _CPU, train, guard, progress)
         if memory is None:
             raise ScaleError(
                 f"two samples do not fit on {home}: try `%gpu free`, or smaller inputs"
             )
+        # Only now, since a training step may have shown an optimizer that no variable leads to.
+        optimizers = optimizers_of(weights, updates.candidates()) if train else []
+        if train:
+            needed = optimizer_memory(optimizers, list(dict.fromkeys(weights)), gpu is not None)
+            memory = replace(memory, optimizer=needed)
+        # Timing is not traced, so the guard would not see what a step writes after its backward.
+        step = replace(step, backwards=memory.backwards)
 
         for device in (_CPU, gpu) if timed else ():
             if device is None:
@@ -95,6 +107,7 @@ def measure(
             except Exception as error:  # such as a kernel that exists for one device only
                 notes.append(f"Not timed on {device}: {one_line(error)}")
 
+    state = [list(optimizer.state.values()) for optimizer in optimizers]
     return Scaling(
         expression=expression,
         train=train,

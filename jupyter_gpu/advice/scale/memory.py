@@ -11,9 +11,9 @@ import psutil
 import torch
 
 from jupyter_gpu.advice.scale.expression import ScaleError, Step
-from jupyter_gpu.advice.scale.optimizers import OptimizerMemory, optimizer_memory
+from jupyter_gpu.advice.scale.optimizers import OptimizerMemory
 from jupyter_gpu.advice.scale.running import run_step
-from jupyter_gpu.advice.scale.sandbox import WeightGuard, borrowed, random_state_kept
+from jupyter_gpu.advice.scale.sandbox import WriteGuard, borrowed, random_state_kept
 from jupyter_gpu.advice.scale.tracing import Tracer
 from jupyter_gpu.advice.variables import bytes_by_device
 from jupyter_gpu.oom import is_out_of_memory
@@ -31,6 +31,7 @@ class MemoryModel:
     # One curve for each moment of the step. Which moment is the peak depends on the batch size:
     # the optimizer's update for small batches, the start of the backward for large ones.
     curves: tuple[_Curve, ...]
+    backwards: int  # that the expression runs itself
 
     @property
     def fixed(self) -> int:
@@ -60,14 +61,12 @@ def measure_memory(
     step: Step,
     device: torch.device,
     train: bool,
-    optimizer: torch.optim.Optimizer | None,
-    guard: WeightGuard,
+    guard: WriteGuard,
     progress: Callable[[str], None],
-    for_gpu: bool,
 ) -> MemoryModel | None:
-    """None when fewer than two batch sizes fit on `device`."""
+    """None when fewer than two batch sizes fit on `device`. The optimizers are left out."""
     timelines: dict[int, list[int]] = {}
-    gradients = 0
+    gradients = backwards = 0
     # A batch of one takes shortcuts, and BatchNorm rejects it: it is only the last resort.
     for size in (2, 3, 4, 1):
         if size == 1 and len(timelines) != 1:
@@ -76,7 +75,7 @@ def measure_memory(
             continue
         progress(f"memory at batch {size}")
         try:
-            timelines[size], gradients = _trace(step, size, device, train, guard)
+            timelines[size], gradients, backwards = _trace(step, size, device, train, guard)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -86,13 +85,19 @@ def measure_memory(
     weights = list(dict.fromkeys(w for module in step.modules for w in module.parameters()))
     buffers = [buffer for module in step.modules for buffer in module.buffers()]
     held = bytes_by_device([tensor.detach() for tensor in (*weights, *buffers)]).total()
-    state = optimizer_memory(optimizer, list(weights), for_gpu) if train else None
-    return MemoryModel(held, gradients, state, _fit(timelines))
+    return MemoryModel(held, gradients, None, _fit(timelines), backwards)
 
 
 def _trace(
-    step: Step, size: int, device: torch.device, train: bool, guard: WeightGuard
-) -> tuple[list[int], int]:
+    step: Step, size: int, device: torch.device, train: bool, guard: WriteGuard
+) -> tuple[list[int], int, int]:
+    """The timeline, the bytes of the gradients, and the expression's own backward passes."""
+    gradients = 0
+
+    def weigh_gradients() -> None:
+        nonlocal gradients
+        gradients = max(gradients, bytes_by_device([weight.grad for weight in weights]).total())
+
     # The same sample and the same random draws each time, so that only the size differs.
     gpus = [device.index] if device.type == "cuda" else []
     with random_state_kept(gpus), borrowed(step.modules, device, train) as weights:
@@ -101,9 +106,8 @@ def _trace(
         with Tracer(guard.before_write) as tracer:
             inputs = step.inputs(size, device, alike=True)
             tracer.timeline.clear()
-            run_step(step, inputs, weights, train)
-        gradients = bytes_by_device([weight.grad for weight in weights]).total()
-    return tracer.timeline or [tracer.live.now], gradients
+            backwards = run_step(step, inputs, weights, train, weigh_gradients)
+    return tracer.timeline or [tracer.live.now], gradients, backwards
 
 
 def _host_has_room(timelines: dict[int, list[int]], size: int, device: torch.device) -> bool:

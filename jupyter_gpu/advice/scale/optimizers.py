@@ -1,11 +1,9 @@
-"""The memory that an optimizer needs, found by a step on tensors that have shapes but no data."""
+"""The memory that optimizers need, found by a step on tensors that have shapes but no data."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,32 +16,40 @@ from jupyter_gpu.advice.variables import bytes_by_device
 @dataclass(frozen=True)
 class OptimizerMemory:
     name: str
-    assumed: bool  # the user has no optimizer for this model, or none that can be measured
+    assumed: bool  # the user has no optimizer for this model, or one that cannot be measured
     state: int
     scratch: int  # alive only during step()
 
 
-def find_optimizer(candidates: Iterable[Any], weights: list[Tensor]) -> Optimizer | None:
-    """The last one that updates any of `weights`."""
-    ours, found = {id(weight) for weight in weights}, None
-    for candidate in candidates:
-        if issubclass(type(candidate), Optimizer):
-            optimizer = getattr(candidate, "optimizer", candidate)  # accelerate wraps it
-            if any(id(p) in ours for group in optimizer.param_groups for p in group["params"]):
-                found = optimizer
-    return found
-
-
 def optimizer_memory(
-    optimizer: Optimizer | None, weights: list[Tensor], on_gpu: bool
+    optimizers: list[Optimizer], weights: list[Tensor], on_gpu: bool
 ) -> OptimizerMemory:
-    if optimizer is not None:
-        name = type(optimizer).__name__
-        try:
-            return OptimizerMemory(name, False, *_dry_step(optimizer, on_gpu))
-        except Exception:  # it needs a closure, real values, or kernels of its own
-            if held := bytes_by_device(list(optimizer.state.values())).total():
-                return OptimizerMemory(name, False, held, 0)
+    """Of all the model's optimizers together, or of Adam if it has none."""
+    each = [_memory_of(optimizer, on_gpu) for optimizer in optimizers]
+    if not each:
+        return _assumed(weights, on_gpu)
+    counts = Counter(sorted(memory.name for memory in each))
+    names = [name if count == 1 else f"{count} × {name}" for name, count in counts.items()]
+    return OptimizerMemory(
+        name=" and ".join(names),
+        assumed=any(memory.assumed for memory in each),
+        state=sum(memory.state for memory in each),
+        scratch=max(memory.scratch for memory in each),  # they step one after another
+    )
+
+
+def _memory_of(optimizer: Optimizer, on_gpu: bool) -> OptimizerMemory:
+    name = type(optimizer).__name__
+    try:
+        return OptimizerMemory(name, False, *_dry_step(optimizer, on_gpu))
+    except Exception:  # it needs a closure, real values, or kernels of its own
+        if held := bytes_by_device(list(optimizer.state.values())).total():
+            return OptimizerMemory(name, False, held, 0)
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    return _assumed(weights, on_gpu)
+
+
+def _assumed(weights: list[Tensor], on_gpu: bool) -> OptimizerMemory:
     adam = torch.optim.Adam([torch.empty_like(w, device="meta") for w in weights], lr=1e-3)
     for twin, weight in zip(adam.param_groups[0]["params"], weights, strict=True):
         twin.requires_grad = weight.requires_grad

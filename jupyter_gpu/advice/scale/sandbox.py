@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from jupyter_gpu.advice.scale.expression import tensors_in
 from jupyter_gpu.fitting.utils import internals, modes, rng
 from jupyter_gpu.patching import Undo
 
@@ -47,7 +47,7 @@ def borrowed(
         switched = {m for root in roots if not (training and root.training) for m in root.modules()}
         for module in dict.fromkeys(m for root in roots for m in root.modules()):
             state = vars(module)
-            undo.callback(_restore, state, dict(state))
+            undo.callback(restore_entries, state, dict(state))
             for name, value in list(state.items()):
                 if isinstance(value, Tensor):
                     state[name] = twin(value)
@@ -64,27 +64,40 @@ def borrowed(
         yield [tensor for tensor in twins.values() if isinstance(tensor, nn.Parameter)]
 
 
-def _restore(state: dict[str, Any], saved: dict[str, Any]) -> None:
-    state.update(saved)
-    for name in state.keys() - saved.keys():
-        del state[name]
+def restore_entries(table: dict[str, Any], saved: dict[str, Any]) -> None:
+    table.update(saved)
+    for name in table.keys() - saved.keys():
+        del table[name]
 
 
-class WeightGuard:
-    """Undoes writes that a forward makes to its own weights (`max_norm`, a moving codebook)."""
+class WriteGuard:
+    """Undoes writes into tensors that were there before, which it is told of by a `Tracer`.
 
-    def __init__(self, roots: Iterable[nn.Module]) -> None:
-        self._weights: dict[int, list[Tensor]] = {}
-        for weight in (weight for root in roots for weight in root.parameters()):
-            self._weights.setdefault(id(weight.untyped_storage()), []).append(weight)
-        self._saved: list[tuple[Tensor, Tensor]] = []
+    A forward may change its own weights (`max_norm`, a moving codebook), and a training step
+    anything: weights by a hand-written update, an averaged model, another model's statistics.
+    """
 
-    def before_write(self, target: object) -> None:
-        for tensor in tensors_in(target):
-            if tensor.layout == torch.strided:
-                for weight in self._weights.pop(id(tensor.untyped_storage()), ()):
-                    self._saved.append((weight, weight.data.to("cpu", copy=True)))
+    def __init__(self) -> None:
+        # Weak, so that the copies which a measurement makes of buffers and inputs can be freed.
+        self._saved: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+
+    def before_write(self, storage: UntypedStorage) -> None:
+        if storage not in self._saved and _has_data(storage):
+            self._saved[storage] = _bytes(storage).to("cpu", copy=True).untyped_storage()
 
     def restore(self) -> None:
-        for weight, original in self._saved:
-            weight.data.copy_(original)
+        for storage, original in list(self._saved.items()):
+            # An operator with `out=` may have made it larger.
+            _bytes(storage)[: original.nbytes()].copy_(_bytes(original))
+
+
+def _has_data(storage: UntypedStorage) -> bool:
+    try:
+        return bool(storage.data_ptr())
+    except RuntimeError:  # a wrapper subclass's storage is only a size
+        return False
+
+
+def _bytes(storage: UntypedStorage) -> Tensor:
+    """A tensor of its own, so that writing to it moves no version counter of the user's."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,25 +15,35 @@ from jupyter_gpu.fitting.utils.storages import LiveBytes
 
 # The inference path of nn.Transformer is one operator that allocates much inside: step into it.
 _FUSED = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+# BatchNorm's operators change these arguments, although their schemas do not say so.
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Tracer(internals.TorchDispatchMode):
-    """`timeline` has, for each operator, the bytes allocated under the tracer and still alive."""
+    """`timeline` has, for each operator, the bytes allocated under the tracer and still alive.
 
-    def __init__(self, before_write: Callable[[object], None] | None = None) -> None:
+    `before_write` gets each storage from outside the tracer that an operator is about to change.
+    """
+
+    def __init__(self, before_write: Callable[[torch.UntypedStorage], None] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.timeline: list[int] = []
         self.live = LiveBytes()
         self._before_write = before_write
+        self._made: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         name, arguments, written, _ = internals.describe(func)
-        if self._before_write is not None and written:
+        if self._before_write is not None:
             given = dict(zip(arguments, args, strict=False)) | kwargs
-            self._before_write([given.get(key) for key in written])
+            targets = tensors_in([given.get(key) for key in (*written, *_STATISTICS)])
+            targets += tensors_in([vars(t) for t in targets])  # a wrapper subclass's data
+            for storage in _storages(targets):
+                if storage not in self._made:
+                    self._before_write(storage)
         if name in _FUSED and args[0].device.type in ("cpu", "cuda") and not args[0].is_nested:
             with self:
                 result = internals.run_kernel(func, args[0].device, *args, **kwargs)
@@ -42,6 +53,7 @@ class Tracer(internals.TorchDispatchMode):
         for storage in _storages(tensors_in(result)):
             if id(storage) not in inputs:
                 self.live.add(storage)
+                self._made.add(storage)
         self.timeline.append(self.live.now)
         return result
 
