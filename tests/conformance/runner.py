@@ -43,6 +43,8 @@ CASES = Path(__file__).with_name("cases")
 TIME_LIMIT_S = 120
 SLACK_BYTES = 64 * 1024  # random-number states and the like, which a GPU run keeps on the host
 MOST_OOMS = 30
+LEAST_COSINE = 0.25  # with the plain run's, under other random draws; the cases have 0.5 or more
+LEAST_SHARE = 0.1  # of all the weights' change; one that moves less may be led by the noise
 LIBRARIES = (
     *("transformers", "lightning", "accelerate", "trl", "peft", "datasets", "torchvision"),
     *("sentence_transformers", "fastai", "monai", "torch_geometric", "keras", "opacus"),
@@ -54,6 +56,7 @@ PRELOADED = ("torch._dynamo", "jupyter_gpu.fitting")
 class Scenario:
     share: float  # of the memory that the plain cell needs
     from_step: int = 0  # optimizer steps that pass before the cap applies
+    negated: bool = False  # every gradient is, on purpose
 
 
 SCENARIOS = {
@@ -63,6 +66,7 @@ SCENARIOS = {
     "edge": Scenario(0.92),
     "late": Scenario(0.55, from_step=2),
 }
+CONTROLS = {"negated": Scenario(0.6, negated=True)}
 
 
 @dataclass
@@ -72,12 +76,14 @@ class Run:
     shown: str = ""
     patched: bool = False
     overdrawn: bool = False
+    in_float64: bool = True  # all its weights
     ooms: int = 0
     base: int = 0
     peak: int = 0
     left: int = 0
     gradients: list[np.ndarray] = field(default_factory=list)  # one per optimizer step
     copied: list[int] = field(default_factory=list)  # between host and card, up to each step
+    frozen: list[str] = field(default_factory=list)  # the weights that take no gradient
     buffers: dict[str, np.ndarray] = field(default_factory=dict)
     before: dict[str, np.ndarray] = field(default_factory=dict)
     after: dict[str, np.ndarray] = field(default_factory=dict)
@@ -106,13 +112,23 @@ def flat(value: object) -> np.ndarray:
     return np.asarray(value, dtype=float).ravel()
 
 
-def tensors(namespace: dict[str, object], kind: str) -> dict[str, np.ndarray]:
+def named(namespace: dict[str, object], kind: str) -> dict[str, torch.Tensor]:
     return {
-        f"{name}.{key}": flat(tensor)
+        f"{name}.{key}": tensor
         for name, value in namespace.items()
         if isinstance(value, torch.nn.Module) and not name.startswith("_")
         for key, tensor in getattr(value, f"named_{kind}")()
     }
+
+
+def tensors(namespace: dict[str, object], kind: str) -> dict[str, np.ndarray]:
+    return {key: flat(tensor) for key, tensor in named(namespace, kind).items()}
+
+
+def negate_gradients(weights: Iterable[torch.Tensor]) -> None:
+    for weight in set(weights):  # a weight may have several names
+        if weight.requires_grad:
+            weight.register_hook(torch.neg)
 
 
 def patch_points() -> tuple[object, ...]:
@@ -127,8 +143,8 @@ def patch_points() -> tuple[object, ...]:
     )
 
 
-def execute(case: Path, device, magic: str, capacity: int | None, from_step: int) -> Run:
-    run = Run()
+def execute(case: Path, device, magic: str, capacity: int | None, scenario: Scenario) -> Run:
+    run, from_step = Run(), scenario.from_step
     shell = InteractiveShell.instance()
     shell.user_ns["device"] = device.name
     if CARD:
@@ -155,6 +171,12 @@ def execute(case: Path, device, magic: str, capacity: int | None, from_step: int
             run_cell(source)
             continue
         untouched = patch_points()
+        weights = named(shell.user_ns, "parameters")
+        run.in_float64 = all(weight.dtype == torch.float64 for weight in weights.values())
+        run.frozen = [key for key, weight in weights.items() if not weight.requires_grad]
+        if scenario.negated:
+            negate_gradients(weights.values())
+        del weights  # the cell may replace its model
         run.before, run.base = tensors(shell.user_ns, "parameters"), device.live()
         device.reset_peak()
         device.cap(None if from_step else capacity)
@@ -178,7 +200,11 @@ def execute(case: Path, device, magic: str, capacity: int | None, from_step: int
 
 
 def isolated(
-    case: Path, device, magic: str = "", capacity: int | None = None, from_step: int = 0
+    case: Path,
+    device,
+    magic: str = "",
+    capacity: int | None = None,
+    scenario: Scenario = SCENARIOS["snug"],
 ) -> Run:
     """Executes the case in a forked process and a scratch folder, so that runs share no state."""
     with tempfile.TemporaryDirectory() as folder:
@@ -189,7 +215,7 @@ def isolated(
             os.environ |= {"IPYTHONDIR": folder, "XDG_CACHE_HOME": folder}
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            run = execute(case, device, magic, capacity, from_step)
+            run = execute(case, device, magic, capacity, scenario)
             answer.write_bytes(pickle.dumps(vars(run)))
 
         child = multiprocessing.get_context("fork").Process(target=work)
@@ -204,6 +230,13 @@ def isolated(
 
 def movement(run: Run) -> np.ndarray:
     return flat([end - run.before.get(key, 0) for key, end in run.after.items()])
+
+
+def learnt(run: Run) -> dict[str, np.ndarray]:
+    """The change of each trained weight. Keras's running statistics would outweigh them all."""
+    return {
+        key: end - run.before.get(key, 0) for key, end in run.after.items() if key not in run.frozen
+    }
 
 
 def apart(got: np.ndarray, expected: np.ndarray) -> float:
@@ -228,14 +261,34 @@ def differences(plain: Run, fitted: Run, tolerance: float) -> Iterator[str]:
             yield f"{name} off by {apart(*pair):.1e}"
 
 
+def cosine(got: np.ndarray, expected: np.ndarray) -> float:
+    if got.shape != expected.shape:
+        return -1.0
+    return float(got @ expected / (np.linalg.norm(got) * np.linalg.norm(expected) or 1))
+
+
+def directions(plain: Run, fitted: Run) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each step and each weight by itself, so that right ones cannot outweigh a wrong one."""
+    for step, pair in enumerate(zip(fitted.gradients, plain.gradients, strict=False)):
+        yield f"the gradient of step {step}", *pair
+    got, expected = learnt(fitted), learnt(plain)
+    whole = np.linalg.norm(flat([*expected.values()]))
+    for key, change in expected.items():
+        if np.linalg.norm(change) > LEAST_SHARE * whole:
+            yield f"the change of {key}", got[key], change
+
+
 def loose_differences(plain: Run, fitted: Run) -> Iterator[str]:
-    """For cases whose random draws or BatchNorm groups rightly change with the micro-batches."""
+    """For a run with other random draws, which must still go the same way and about as far."""
     for name, got, expected in (
         ("gradients", flat(fitted.gradients), flat(plain.gradients)),
-        ("weights", movement(fitted), movement(plain)),
+        ("weights", flat([*learnt(fitted).values()]), flat([*learnt(plain).values()])),
     ):
-        if expected.any() and not 0.5 < np.linalg.norm(got) / np.linalg.norm(expected) < 3:
+        if expected.any() and not 2 / 3 < np.linalg.norm(got) / np.linalg.norm(expected) < 1.5:
             yield f"{name} are the wrong size"
+    for name, got, expected in directions(plain, fitted):
+        if expected.any() and not cosine(got, expected) > LEAST_COSINE:
+            yield f"{name} points another way (cosine {cosine(got, expected):.2f})"
     for key, expected in plain.observed.items():
         limit = 1e-9 if key.startswith("always_") else sys.float_info.max
         if not apart(fitted.observed[key], expected) <= limit:
@@ -245,15 +298,22 @@ def loose_differences(plain: Run, fitted: Run) -> Iterator[str]:
         yield "BatchNorm counted micro-batches as batches"
 
 
+def tolerance_of(kind: str, plain: Run) -> float:
+    if kind == "amp":
+        return 0.05
+    has_32_bits = kind == "lib" or (kind in ("bn", "random") and not plain.in_float64)
+    return 1e-5 if has_32_bits else 1e-8
+
+
 def faults(kind: str, scenario: Scenario, plain: Run, fitted: Run) -> Iterator[str]:
     if len(fitted.gradients) != len(plain.gradients):
         yield f"{len(fitted.gradients)} optimizer steps, expected {len(plain.gradients)}"
     if scenario.share == 1:
         yield from differences(plain, fitted, 0)
-    elif kind == "random" or (kind == "bn" and "BatchNorm" in fitted.shown):
+    elif kind == "random" and "random draws" in fitted.shown:
         yield from loose_differences(plain, fitted)
     else:
-        yield from differences(plain, fitted, {"amp": 0.05, "lib": 1e-5}.get(kind, 1e-8))
+        yield from differences(plain, fitted, tolerance_of(kind, plain))
     lines = printed_lines(fitted)
     if any(lines[line] != count for line, count in printed_lines(plain).items()):
         yield "the cell's own output was lost or repeated"
@@ -317,11 +377,11 @@ class Runner:
             return
         magic = "%%fitbatch --exact\n" if case.name.startswith("exact_") else "%%fitbatch\n"
         for name in scenarios:
-            scenario = SCENARIOS[name]
+            scenario = (SCENARIOS | CONTROLS)[name]
             if scenario.from_step and scenario.from_step >= len(plain.gradients):
                 continue
             capacity = plain.base + int(scenario.share * (plain.peak - plain.base)) + SLACK_BYTES
-            fitted = isolated(case, self._device, magic, capacity, scenario.from_step)
+            fitted = isolated(case, self._device, magic, capacity, scenario)
             yield Verdict(
                 name, *judge(case, scenario, plain, fitted), fitted.shown, was_paged(plain, fitted)
             )

@@ -120,3 +120,14 @@ def test_the_room_is_not_judged_by_what_a_paged_step_has_left(server):
     """Its later calls find the card full, of activations that can leave."""
     run = assert_right(server, HERE / "libraries/lib_decoder_steps.py", "tight")
     assert not run["paged"] and "64 × 1" not in run["shown"], run["shown"]
+
+
+@pytest.mark.card
+@pytest.mark.parametrize(
+    "case", sorted([*HERE.glob("*/bn_*.py"), *HERE.glob("*/random_*.py")]), ids=lambda c: c.stem
+)
+def test_a_negated_gradient_is_found(server, case):
+    """By the gradients or the weights themselves, and not by luck in what the notebook observes."""
+    (run,) = server.ask(case, "negated")
+    assert run["verdict"] == "WRONG", run["detail"]
+    assert "points another way" in run["detail"] or "weights off by" in run["detail"]
