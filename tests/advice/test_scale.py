@@ -17,6 +17,15 @@ from jupyter_gpu.advice.scale.measure import measure
 from jupyter_gpu.advice.scale.speed import break_even
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On small tensors more threads only wait for each other, and for long on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def mlp():
     return nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 4))
 

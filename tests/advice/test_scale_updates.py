@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -172,6 +174,19 @@ def test_a_step_that_cannot_be_finished_leaves_no_trace(ending):
         measure("step(model, x)", names)
     assert ending != "update()" or "it would take a real step of Adam" in str(caught.value)
     assert state(names) == before
+
+
+def test_nothing_is_kept_alive_until_a_collection():
+    names = {"model": nn.Linear(8, 8).to(DEVICE), "x": torch.randn(3, 8, device=DEVICE)}
+    measure("model(x)", names, timed=False)  # its first imports leave garbage of their own
+    gc.collect()
+    gc.disable()
+    try:
+        measure("model(x)", names, timed=False)
+        batch = weakref.ref(names.pop("x"))
+        assert batch() is None
+    finally:
+        gc.enable()
 
 
 def test_another_thread_goes_on_training_meanwhile():

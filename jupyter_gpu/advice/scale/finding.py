@@ -28,7 +28,7 @@ def within_reach(namespace: Mapping[str, Any]) -> list[Any]:
     level = [value for name, value in namespace.items() if not _is_ipythons(name)]
     found: dict[int, Any] = {}
     for _ in range(_DEPTH + 1):
-        following = []
+        following: list[Any] = []
         for item in level:
             if id(item) in found or issubclass(type(item), _OPAQUE) or item is namespace:
                 continue

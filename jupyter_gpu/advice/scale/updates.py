@@ -75,11 +75,7 @@ class Updates:
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
-        # The collector does not list what `gc.freeze` has set aside, but a variable may lead there.
-        everything = [*gc.get_objects(), *self._reached]
-        found = {id(item): item for item in instances(tuple(_STAND_INS), everything)}
-        del everything
-        owners = list(found.values())
+        owners = _all_instances(tuple(_STAND_INS), self._reached)
         # On the instances, since a scheduler puts a `step` there that passes by the class's.
         changes: list[Any] = [
             (vars(owner), name, self._switched(owner, name, stand_in))
@@ -120,6 +116,12 @@ class Updates:
                 f"it would take a real step of {type(optimizer).__name__}: give only the forward "
                 "and the loss, as in loss_fn(model(xb), yb)"
             )
+
+
+def _all_instances(kinds: tuple[type, ...], reached: list[Any]) -> list[Any]:
+    # The collector does not list what `gc.freeze` has set aside, but a variable may lead there.
+    found = instances(kinds, gc.get_objects()) + instances(kinds, reached)
+    return list({id(item): item for item in found}.values())
 
 
 class _ByHand:
