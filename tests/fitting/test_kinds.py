@@ -27,17 +27,31 @@ from tests.fitting.kinds import (  # noqa: F401
 from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, by_default, first_difference
 
 EVERY = os.environ.get("EVERY_SCENARIO")
+
+
+class RefusedError(AssertionError):
+    """The engine gave up on a kind that it must take through."""
+
+
+# Only the refusal is expected: a wrong value before it still fails the test.
+REFUSED_BY_MISTAKE = {
+    "inside_changed_through_data": pytest.mark.xfail(
+        reason="a write through `.data` in the forward is taken for a tensor kept in a list",
+        raises=RefusedError,
+        strict=not EVERY,
+    )
+}
 RUNS = [
-    (name, scenario)
+    pytest.param(name, scenario, marks=REFUSED_BY_MISTAKE.get(name, ()))
     for name, kind in KINDS.items()
     for scenario in (SCENARIOS if EVERY else [kind.scenario])
-    if scenario
 ]
 
 # Where the plain job itself cannot run, or is wrong.
 ON_THE_CPU_ONLY = "numpy_input_refilled", "targets_refilled_through_numpy", "sparse_embedding"
 NOT_IN_FLOAT16 = (
     "outside_bce_sigmoid",  # autocast forbids it
+    "inside_bce_sigmoid",
     "evaluated_before_an_update_through_data",  # autocast's cache keeps the old weights
 )
 
@@ -84,6 +98,6 @@ def test_kind(precision, capsys, name, scenario):
     elif not refused:
         raise failure
     elif not kind.may_refuse:
-        raise AssertionError(f"REFUSED{reason}") from failure
+        raise RefusedError(f"REFUSED{reason}") from failure
     if scenario == kind.scenario:
         assert remedies.used(job.fit.report) == remedies.expected(name, harness.DEVICE)

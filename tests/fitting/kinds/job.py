@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     run: Callable[[Job], None]
     may_refuse: bool
     tolerance: float
-    scenario: str | None  # the one that runs by default, if any
+    scenario: str  # the one that runs by default
 
 
 KINDS: dict[str, Kind] = {}
@@ -35,6 +35,7 @@ def kind(function=None, *, name=None, may_refuse=False, tolerance=1e-8, scenario
     def register(function):
         key = name or function.__name__
         assert key not in KINDS
+        assert scenario in SCENARIOS, f"{key} would never run"
         KINDS[key] = Kind(function, may_refuse, tolerance, scenario)
         return function
 

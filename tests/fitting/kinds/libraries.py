@@ -54,13 +54,8 @@ def classes(count=2):
     return torch.randint(count, (B,))
 
 
-BY_DEFAULT = "llama", "llama_lora", "t5", "bert_answers", "vit", "mixtral_balanced"
-
-
 def architecture(name, model_class, settings, inputs, prepare=None):
-    scenario = "micro" if name in BY_DEFAULT else None
-
-    @kind(name=f"hf_{name}", tolerance=FLOAT32_INSIDE, scenario=scenario)
+    @kind(name=f"hf_{name}", tolerance=FLOAT32_INSIDE)
     def run(job):
         model = build(model_class, **settings)
         model = (prepare and prepare(model)) or model

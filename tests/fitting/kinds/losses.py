@@ -169,13 +169,12 @@ LOSSES = {
 }
 
 
-INSIDE_BY_DEFAULT = """smoothed_weighted soft_targets time_major boolean_index none_times_mask rmse
-    huber_sum_by_len two_terms first_rows dice summed_in_place if_any_token nan_guard by_token_count
-    by_rare_positives halved_when_large balanced_classes""".split()  # noqa: SIM905
-
 # These can be split along time, which is shorter than the micro-batch that the default asks for.
-INSIDE_SCENARIOS = dict.fromkeys(INSIDE_BY_DEFAULT, "micro")
-INSIDE_SCENARIOS |= dict.fromkeys(("huber_sum_by_len", "first_rows", "if_any_token"), "tight")
+# They would then need no help, so they get a cap instead.
+UNDER_A_CAP = (
+    *("huber_sum_by_len", "first_rows", "if_any_token", "all_but_last_row", "centred_target"),
+    *("mixup", "pairs_of_rows", "regrouped", "softmax_over_rows"),
+)
 
 
 def register(name, loss):
@@ -186,7 +185,7 @@ def register(name, loss):
             x, y = batch()
             job.learn(loss(model(x), y, padding()))
 
-    @kind(name=f"inside_{name}", scenario=INSIDE_SCENARIOS.get(name))
+    @kind(name=f"inside_{name}", scenario="tight" if name in UNDER_A_CAP else "micro")
     def inside(job):
         model = Net(lambda self, x, y, mask: {"loss": loss(self.body(x), y, mask)})
         for _ in job.steps(model):

@@ -22,6 +22,7 @@ _PAGED = """
     another_path_for_the_size_of_a_cut large_batches_train_fewer_layers
     graphs_centred_over_all_nodes graphs_divided_by_all_nodes graphs_by_rank_among_all_nodes
     packed_left_in_sorted_order packed_returns_its_tokens
+    hf_clip hf_mixtral inside_boolean_index_flat inside_ctc inside_hardest_rows inside_kl_batchmean
 """
 # Paged at first, and then their blocks are recomputed, or their logits are computed in tiles.
 _RECOMPUTED = """
@@ -53,14 +54,11 @@ _EVERYWHERE = {
     }.items()
     for name in names.split()
 }
-_BY_DEVICE = {
-    "cpu": {
-        "inside_soft_targets": "offload",
-        "inside_rmse": "offload",
-        "inside_two_terms": "offload",
-    },
-    "cuda": {},
-}
+_PAGED_ON_THE_CPU = """
+    inside_soft_targets inside_rmse inside_two_terms inside_bce_sigmoid inside_bce_weighted
+    inside_masked_entries inside_minus_infinity inside_swapped_arguments inside_target_reused
+"""
+_BY_DEVICE = {"cpu": dict.fromkeys(_PAGED_ON_THE_CPU.split(), "offload"), "cuda": {}}
 
 
 def expected(name: str, device: str) -> str:
