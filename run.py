@@ -1,9 +1,11 @@
 """Sets up .venv beside this file, and runs something in it.
 
     python run.py quickstart [JupyterLab options]   opens examples/quickstart.ipynb
-    python run.py test [pytest options]             runs the tests, then those of the simulated card
+    python run.py test [pytest options]             runs the quick tests, or those that are named
+    python run.py test --all [pytest options]       runs every test
     python run.py install                           only installs, with the test tools
 
+Tests run on the CPU, and then on the simulated card. tests/quick.txt lists the quick ones.
 A torch that is already in .venv is never replaced. For a particular build, install it there first.
 """
 
@@ -112,7 +114,7 @@ def quickstart(arguments: list[str]) -> None:
 
 def test(arguments: list[str]) -> None:
     # With options, the chosen tests may not need what is missing.
-    missing = say if arguments else stop
+    missing = say if set(arguments) - {"--all"} else stop
     if absent := [name for name in ("cc", "g++") if not shutil.which(name)]:
         missing(
             f"no {' or '.join(absent)} on the PATH. The tests compile a stand-in for NVML and a "
@@ -122,9 +124,15 @@ def test(arguments: list[str]) -> None:
     if "not browser" not in " ".join(arguments) and not has_chromium():
         missing(
             "the browser tests need Chromium. Install it (on Debian: sudo apt-get install "
-            'chromium), set CHROMIUM to its path, or leave them out with -m "not browser".'
+            'chromium), set CHROMIUM to its path, or leave them out: --quick -m "not browser".'
         )
     activate()
+    # The tests start hundreds of interpreters, which would each compile the package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if "--all" in arguments:
+        arguments = [argument for argument in arguments if argument != "--all"]
+    else:
+        arguments = ["--quick-by-default", *arguments]
     statuses = []
     for extra in [[]] if "--card" in arguments else [[], ["--card"]]:
         statuses.append(call("pytest", ["-n", "2", "--dist", "worksteal", *extra, *arguments]))

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from tests import quick
 from tests.support import card as simulated
 from tests.support import fake_nvml
 
@@ -26,6 +27,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--card", action="store_true", help="run the tests of the simulated CUDA card, on that card"
     )
+    parser.addoption("--quick", action="store_true", help="run only what tests/quick.txt lists")
+    parser.addoption(
+        "--quick-by-default",
+        action="store_true",
+        help="as --quick, unless tests are chosen by a path, -k, -m or --lf",
+    )
 
 
 def pytest_configure(config):
@@ -33,6 +40,47 @@ def pytest_configure(config):
         simulated.plug_in()
 
 
+def _has_paths(config) -> bool:
+    return config.args_source == pytest.Config.ArgsSource.ARGS
+
+
+def _is_quick(config) -> bool:
+    chosen = any(config.getoption(name, None) for name in ("keyword", "markexpr", "lf"))
+    by_default = config.getoption("--quick-by-default") and not chosen and not _has_paths(config)
+    return config.getoption("--quick") or by_default
+
+
+@functools.cache
+def _quick_entries(config) -> list[quick.Entry]:
+    run = "card" if config.getoption("--card") else "cpu"
+    return quick.entries(quick.LIST.read_text(encoding="utf-8"), run)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A quick run does not even import the other test files."""
+    if collection_path.match("test_*.py") and _is_quick(config):
+        listed = {config.rootpath / entry.file for entry in _quick_entries(config)}
+        return collection_path not in listed or None
+    return None
+
+
+def _keep(config, items, wanted) -> None:
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def _fail_on_stale_entries(config, items) -> None:
+    """As an error in collecting, which is reported alike with and without xdist."""
+    partly = any(config.getoption(name, None) for name in ("ignore", "ignore_glob", "lf"))
+    if partly or _has_paths(config):
+        return
+    if stale := quick.stale(_quick_entries(config), [item.nodeid for item in items]):
+        lines = [f"line {entry.line}: no test of this run is {entry.pattern}" for entry in stale]
+        report = pytest.CollectReport("tests/quick.txt", "failed", "\n".join(lines), [])
+        config.hook.pytest_collectreport(report=report)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k and -m take tests out, which would look stale
 def pytest_collection_modifyitems(config, items):
     """The card cannot be taken out of a process again, so its tests have a run of their own."""
 
@@ -41,8 +89,13 @@ def pytest_collection_modifyitems(config, items):
             return config.getoption("--card")
         return item.get_closest_marker("card_too") or not config.getoption("--card")
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    def is_listed(item):
+        return any(entry.matches(item.nodeid) for entry in _quick_entries(config))
+
+    _keep(config, items, belongs)
+    _fail_on_stale_entries(config, items)
+    if _is_quick(config):
+        _keep(config, items, is_listed)
 
 
 @pytest.hookimpl(tryfirst=True)
