@@ -38,6 +38,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--card") and not simulated.why_unavailable():
         simulated.plug_in()
+        # The device thread keeps the count that it starts with, and the order of a sum depends on
+        # that. So the first test with a backward would decide whether later ones are exact.
+        sys.modules["torch"].set_num_threads(1)
 
 
 def _has_paths(config) -> bool:

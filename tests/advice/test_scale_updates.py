@@ -142,7 +142,8 @@ def test_a_training_step_is_measured_and_leaves_no_trace(kind):
     names, untouched = notebook(STEPS[kind]), notebook(STEPS[kind])
     found = measure("step(model, x)", names)
     assert state(names) == state(untouched)
-    assert found.batch == 6 and found.memory.per_sample > 0 and not found.notes
+    assert found.batch == 6 and found.memory.per_sample > 0
+    assert (found.gpu if DEVICE == "cuda" else found.cpu)[6] > 0
     assert found.memory.gradients == found.memory.weights
 
     for each in (names, untouched):

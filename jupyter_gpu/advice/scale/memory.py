@@ -93,9 +93,11 @@ def _trace(
 ) -> tuple[list[int], int, int]:
     """The timeline, the bytes of the gradients, and the expression's own backward passes."""
     gradients = 0
+    end = None  # what follows the last backward is the update, which is measured apart
 
-    def weigh_gradients() -> None:
-        nonlocal gradients
+    def after_backward() -> None:
+        nonlocal gradients, end
+        end = len(tracer.timeline)
         gradients = max(gradients, bytes_by_device([weight.grad for weight in weights]).total())
 
     # The same sample and the same random draws each time, so that only the size differs.
@@ -106,8 +108,8 @@ def _trace(
         with Tracer(guard.before_write) as tracer:
             inputs = step.inputs(size, device, alike=True)
             tracer.timeline.clear()
-            backwards = run_step(step, inputs, weights, train, weigh_gradients)
-    return tracer.timeline or [tracer.live.now], gradients, backwards
+            backwards = run_step(step, inputs, weights, train, after_backward)
+    return tracer.timeline[:end] or [tracer.live.now], gradients, backwards
 
 
 def _host_has_room(timelines: dict[int, list[int]], size: int, device: torch.device) -> bool:
