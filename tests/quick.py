@@ -21,6 +21,8 @@ class Entry(NamedTuple):
 
     def matches(self, test_id: str) -> bool:
         """A file stands for all its tests, and a function for all its parameters."""
+        if not test_id.startswith(self.file):
+            return False
         expression = ".*".join(map(re.escape, self.pattern.split("*")))
         return re.match(rf"{expression}($|::|\[)", test_id) is not None
 
