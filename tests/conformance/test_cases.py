@@ -21,6 +21,8 @@ REMEDIES = {
     **dict.fromkeys(("lib_generate_long", "lib_beam_pipeline"), "prompts do not fit"),
     **dict.fromkeys(("lib_st_matryoshka", "random_st_ranking"), "but its SentenceTransformer is"),
 }
+# These may be paged in every step, for this reason. They test the result, and not the speed.
+PAGED = {"bn_keras": "its BatchNorm needs the statistics of the whole batch"}
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
 
@@ -111,8 +113,8 @@ def test_a_notebook_from_the_field_is_right(server, case):
 @each_of("libraries")
 def test_a_notebook_on_a_library_stays_on_the_card(server, case):
     run = assert_right(server, case, "half")
-    assert not run["paged"], run["shown"]
-    assert REMEDIES.get(case.stem, ", so it runs as ") in run["shown"]
+    assert not run["paged"] or case.stem in PAGED, run["shown"]
+    assert (REMEDIES | PAGED).get(case.stem, ", so it runs as ") in run["shown"]
 
 
 @pytest.mark.card
