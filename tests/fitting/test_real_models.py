@@ -71,7 +71,7 @@ def gpt2():
 # The model, the options, and the remedy that it must get.
 JOBS = {
     "resnet_with_frozen_batchnorm": (lambda: resnet(False), {}, "split"),
-    "resnet_exact": (lambda: resnet(True), {"exact": True}, "recompute"),
+    "resnet": (lambda: resnet(True), {}, "recompute"),
     "bert": (bert, {}, "split"),
     "gpt2": (gpt2, {}, "split"),
 }
@@ -117,5 +117,6 @@ def test_a_model_trains_through_failures_of_cuda_malloc(name, precision):
     print(f"MEASURED {name} | {precision} | {len(fit.report.ooms)} | {', '.join(methods)}", end="")
     print(f" | {errors[0]:.1e} | {max(errors[1:]):.1e}")
     assert fit.report.ooms and fit.report.exact
+    assert fit.report.paged_bytes < 10 * need, "what else fills the card stays there"
     assert fit.report.sizes[-1].method == remedy, fit.report
     assert max(errors[1:]) < 2 * errors[0] + 1e-3

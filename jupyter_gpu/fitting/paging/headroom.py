@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from jupyter_gpu.fitting.paging.store import Store
+from jupyter_gpu.fitting.paging.store import Store, Tier
 from jupyter_gpu.fitting.utils import cards
 from jupyter_gpu.fitting.utils.logs import log
 
 _SHARE = 1 / 50  # of the card
+_SHARE_OF_STEP = 1 / 8  # of what the step has made, where other tensors take most of the card
 _LEAST = 1 << 22  # the allocator works in segments of 2 MiB, so less cannot be set aside
 _MOST = 1 << 28
 _MOST_FAILURES = 6  # of one operator. Each asks for twice the room of the one before
@@ -36,9 +37,9 @@ class Headroom:
         if device.type != "cuda" or self._has_ended or device in self._cards:
             return
         self._cards.add(device)
-        size = _size_for(device)
+        size = self._size_for(device)
         if size >= _LEAST and cards.leave_unreserved(device, size):
-            self._free(device, size)
+            self._free(device, size, Tier.MADE)
 
     def give_up(self) -> bool:
         """Ends it. Returns whether the allocator may have more now."""
@@ -51,21 +52,22 @@ class Headroom:
         if device.type != "cuda" or failures > _MOST_FAILURES:
             return False
         before = _free_for_the_driver(device)
-        size = before + max(_size_for(device), _LEAST) * 2 ** (failures - 1)
+        size = before + max(self._size_for(device), _LEAST) * 2 ** (failures - 1)
         log.debug("The driver ran out of memory, so it is left %d bytes", size)
-        self._free(device, size)
+        self._free(device, size, Tier.OLDER)
         return _free_for_the_driver(device) > before
 
-    def _free(self, card: torch.device, size: int) -> None:
+    def _size_for(self, card: torch.device) -> int:
+        with self._lock:
+            made = sum(page.size for page in self._store.movable(card, Tier.MADE))
+        return int(min(_SHARE * torch.cuda.mem_get_info(card)[1], _SHARE_OF_STEP * made, _MOST))
+
+    def _free(self, card: torch.device, size: int, last: Tier) -> None:
         """A segment goes back to the driver only once all the storages in it have left."""
         with self._lock:
             torch.cuda.empty_cache()
-            while _free_for_the_driver(card) < size and self._store.evict(card, size):
+            while _free_for_the_driver(card) < size and self._store.evict(card, size, last):
                 torch.cuda.empty_cache()
-
-
-def _size_for(card: torch.device) -> int:
-    return min(int(_SHARE * torch.cuda.mem_get_info(card)[1]), _MOST)
 
 
 def _free_for_the_driver(card: torch.device) -> int:

@@ -447,8 +447,10 @@ def bar_reads(storage: torch.UntypedStorage) -> None:
     """Makes it an error to take the address of a storage that is away, where torch can undo that.
 
     A kernel that is handed the null pointer would end the process, or its use of the card.
+    PyTorch's own C++ takes no address above the dispatcher, except for DistributedDataParallel,
+    which only compares those of gradients. So nothing is barred beside that.
     """
-    if _CAN_BAR:
+    if _CAN_BAR and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, _BARRED)
 
 
