@@ -161,8 +161,9 @@ def _since(number: int) -> Callable[[Any], bool]:
 
 
 def _tracing_functions(tracing: Tracing) -> Patched:
-    base, _ = internals.function_entry()
-    real = vars(base)["apply"].__get__
+    base, bind = internals.function_entry()
+    # Outside a cell, as for `%gpu scale`, the class may only inherit its `apply`.
+    real = vars(base)["apply"].__get__ if "apply" in vars(base) else bind
 
     def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         if internals.is_checkpoint(kind):
