@@ -51,7 +51,6 @@ class Scene:
     pauses: tuple[tuple[float, float], ...]
     status: str
     alert: str  # shown on a line of its own
-    seconds: float
     cell_labels: tuple[tuple[float, str], ...]
 
     @property
@@ -107,7 +106,6 @@ def compose(trace: Trace, *, live: bool, gap: float = 0) -> Scene:
         pauses=tuple((a / span, min(b / span, 1)) for a, b in join(pauses, _MOST_MARKS * 3 // 5)),
         status=" · ".join(status),
         alert=f"Paused{': ' * bool(pause.label)}{pause.label}" if pause else "",
-        seconds=trace.seconds,
         cell_labels=_cell_labels(trace.cells, span),
     )
 

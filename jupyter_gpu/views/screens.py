@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Protocol
@@ -145,6 +145,7 @@ class PictureScreen(Screen):
         self._link = page_link(bulletin.page())
         self._home: dict[str, Any] = {}  # the request of the cell that shows it
         self._home_cell: str | None = None
+        self._moves = 0
         self._scene: Scene
         self._lines: Sequence[str] = ()  # none while it is live
         self._drawn: tuple[Scene, Content] | None = None
@@ -152,7 +153,7 @@ class PictureScreen(Screen):
     def open(self, scene: Scene) -> None:
         self._scene = scene
         if not self._captured:
-            self._appear(self._live())
+            self._appear(self._live)
 
     def update(self, scene: Scene, whole: bool = False) -> int:
         self._scene, self._lines = scene, ()
@@ -176,14 +177,16 @@ class PictureScreen(Screen):
             if preface:
                 self._publisher.publish({"text/plain": preface})
             self._id = uuid.uuid4().hex[:16]
-            self._appear(self._picture())
+            self._moves += 1
+            self._appear(self._picture)
 
     def close(self) -> None:
         pass
 
-    def _appear(self, content: Content) -> None:
-        self._publish(content, update=False)
+    def _appear(self, content: Callable[[], Content]) -> None:
         self._home, self._home_cell = request(self._shell), _cell_id(self._shell)
+        self._drawn = None  # its mark names the cell
+        self._publish(content(), update=False)
         if self._keeper:
             self._keeper.keep(self._id, self._picture)
 
@@ -196,7 +199,7 @@ class PictureScreen(Screen):
         if drawn is None or drawn[0] is not scene:
             below = Answer(*lines) if lines else self._footer(scene)
             bundle = picture.bundle(scene, below, "\n".join(lines) or as_text(scene))
-            mark = {"view": self._name, "seconds": round(scene.seconds, 3)}
+            mark = {"view": self._name, "moves": self._moves, "cell": self._home_cell}
             drawn = self._drawn = scene, Content(bundle, {bulletin.OUTPUT_KEY: mark})
         return drawn[1]
 

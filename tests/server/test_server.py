@@ -69,13 +69,13 @@ class _Stay(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def request(server, route, method="GET", token=True):
+def request(server, route, method="GET", token=True, body=None):
     headers = {"Authorization": f"token {server.token}"} if token else {}
+    data = body and json.dumps(body).encode()
     opener = urllib.request.build_opener(_Stay, urllib.request.ProxyHandler({}))
     try:
-        response = opener.open(
-            urllib.request.Request(server.url + route, headers=headers, method=method), timeout=60
-        )
+        asked = urllib.request.Request(server.url + route, data, headers, method=method)
+        response = opener.open(asked, timeout=60)
     except urllib.error.HTTPError as error:
         response = error
     with response:
@@ -112,6 +112,16 @@ def test_routes_are_read_only_and_need_a_login_and_authorization(server, folder,
         assert request(server, "api/kernels")[0] == 200
     finally:
         denial.unlink()
+
+
+def test_a_notebook_whose_output_has_null_metadata_is_saved(server):
+    output = {"output_type": "display_data", "data": {"text/plain": "kept"}, "metadata": None}
+    cell = {"cell_type": "code", "id": "a", "source": "", "metadata": {}, "execution_count": 1}
+    cells = [cell | {"outputs": [output]}]
+    content = {"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": cells}
+    body = {"type": "notebook", "content": content}
+    assert request(server, "api/contents/odd.ipynb", "PUT", body=body)[0] == 201
+    assert "kept" in (server.root / "odd.ipynb").read_text()
 
 
 def test_reading_is_not_activity(server):
