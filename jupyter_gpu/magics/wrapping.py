@@ -196,7 +196,10 @@ class CellMagics:
         self._show_traceback(*args, **kwargs)
 
     def _send_as_typed(self, kind: Any, error: Any, parts: Any) -> None:
-        self._send_traceback(kind, error, parts and list(map(tracebacks.as_typed, parts)))
+        # Only a list of lines is ours to reword. For an ImportError, Colab passes its own object.
+        if isinstance(parts, list):
+            parts = [tracebacks.as_typed(p) if isinstance(p, str) else p for p in parts]
+        self._send_traceback(kind, error, parts)
 
     def _run_nested(self, name: str, line: str, cell: str) -> object:
         """The magic below another one, or called through `run_cell_magic`."""

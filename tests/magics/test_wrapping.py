@@ -221,6 +221,18 @@ def test_a_handler_may_show_the_traceback_as_colab_s_does(kernel):
     assert "NOTE: use pip" in run.traceback and "exc_tuple" not in run.traceback + run.text
 
 
+def test_a_traceback_that_is_not_lines_of_text_reaches_the_shell_untouched(start_kernel):
+    kernel = start_kernel(load=False)
+    kernel.run(
+        "shell, got = get_ipython(), []\n"
+        "shell._showtraceback = lambda kind, error, parts: got.append(parts)\n"
+        "%load_ext jupyter_gpu\n"
+        "sent = [object(), None, [object(), 'line']]\n"
+        "for parts in sent: shell._showtraceback(ImportError, ImportError(), parts)"
+    )
+    assert kernel.value("got == sent")
+
+
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="no exception groups")
 def test_an_exception_group_is_shown(kernel):
     run = kernel.run("%%a\nraise ExceptionGroup('both', [OSError('one')])", check=False)
