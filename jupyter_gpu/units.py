@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+import reprlib
 from dataclasses import dataclass
 
 LARGEST_COUNT = 10**9  # of samples in a batch
 
+_LARGEST_SIZE = 2**60
 _PREFIXES = "KMGT"
 _AMOUNT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(%)|([kmgt])(?:i?b)?|b)", re.IGNORECASE)
 
@@ -27,12 +29,14 @@ def parse_amount(text: str) -> Amount:
     match = _AMOUNT.fullmatch(text.strip())
     if match:
         number, percent, prefix = float(match[1]), match[2], match[3]
-        size = int(number * 1024 ** (_PREFIXES.index(prefix.upper()) + 1 if prefix else 0))
+        size = number * 1024 ** (_PREFIXES.index(prefix.upper()) + 1 if prefix else 0)
         if percent and 0 < number <= 100:
             return Amount(share=number / 100)
-        if not percent and size > 0:
-            return Amount(size=size)
-    raise ValueError(f"{text!r} is not an amount of memory: use a form such as 6GB, 500MiB or 80%")
+        if not percent and 1 <= size <= _LARGEST_SIZE:  # enough digits make a float infinite
+            return Amount(size=int(size))
+    raise ValueError(
+        f"{reprlib.repr(text)} is not an amount of memory: use a form such as 6GB, 500MiB or 80%"
+    )
 
 
 def format_bytes(size: float) -> str:

@@ -65,6 +65,7 @@ class Extension:
         configurables: list[Any] = shell.configurables
         configurables.append(self.settings)
         self.cleanup.callback(configurables.remove, self.settings)
+        self.cleanup.callback(self._remember_settings)
         self.sampler = Sampler()
         self.cleanup.callback(self.sampler.close)
         self.cell_magics = CellMagics(shell, self.cleanup)
@@ -78,6 +79,11 @@ class Extension:
         self.cleanup.callback(self.views.close_finished)
         self.on("pre_run_cell", self._before_cell)
         self.on("post_run_cell", self._after_cell)
+
+    def _remember_settings(self) -> None:
+        """Leaves them in the shell's configuration, from which `%reload_ext` takes them up."""
+        for name in self.settings.trait_names(config=True):
+            self.shell.config.JupyterGPU[name] = getattr(self.settings, name)
 
     def _before_cell(self, info: Any) -> None:
         if info.store_history and not inside_a_cell():

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -84,7 +84,7 @@ def _parser(extension: Extension, prog: str = "%%fitbatch") -> Parser:
     add = parser.add_argument
     add("--micro-batch", type=count, metavar="N", help="start split, at this size")
     add("--max-memory", type=checked(parse_amount), metavar="AMOUNT", help="a budget: 6GB or 80%%")
-    add("--exact", action="store_true", help="keep BatchNorm and dropout on the whole batch")
+    add("--exact", action="store_true", help="keep the plain cell's dropout masks")
     add(
         "--batch-size",
         type=count,
@@ -106,6 +106,12 @@ class _Magics:
         options, cell = _parser(self._extension).parse(line), self._extension.cell_magics.cell
         self._tell_of_other_processes(cell)
         engine = self._notable = self._engine(cell, options)
+        if options.batch_size and not _USES_THE_SIZES.search(cell.text):
+            self._extension.notes.say(
+                "`--batch-size` defines `micro_batch_size` and `accumulation_steps`, and this cell "
+                "names neither. Unless a function that it calls reads them, leave the option out, "
+                "and the batch is split for you."
+            )
         return _EngineInView(engine, Monitored(self._extension, options, shared))
 
     def line(self, line: str) -> None:
@@ -159,13 +165,8 @@ class _Magics:
             return _EngineInView(self._engine(cell, options), monitored)
         splitting = Namespace(**vars(options) | {"batch_size": None})
         is_monitored = wants_a_view or options.max_temp is not None
-        return _OnStandby(
-            lambda: (
-                _EngineInView(self._engine(cell, splitting), monitored)
-                if is_monitored
-                else self._engine(cell, splitting)
-            )
-        )
+        around = monitored if is_monitored else nullcontext()
+        return _OnStandby(lambda: _EngineInView(self._engine(cell, splitting), around))
 
     def _tell_of_other_processes(self, cell: Cell) -> None:
         is_script = _SHELL_CELL.search(cell.text)
@@ -183,26 +184,36 @@ class _Magics:
         shell: Any = extension.shell
         chosen = Options(options.micro_batch, options.max_memory, options.exact, options.batch_size)
         self._notable = self._reported()
-        engine = self._last = Engine(
-            chosen,
-            Remembered(self._sites, (cell.fingerprint(), chosen)),
-            on_oom=lambda: extension.sampler.history.mark("oom"),
-            spill_guard=free_before_spilling,
-            variables=lambda in_use: freeing.holders(shell, in_use),
-            say=extension.notes.say,
-        )
+        with _refusing_options():
+            engine = self._last = Engine(
+                chosen,
+                Remembered(self._sites, (cell.fingerprint(), chosen)),
+                on_oom=lambda: extension.sampler.history.mark("oom"),
+                spill_guard=free_before_spilling,
+                variables=lambda in_use: freeing.holders(shell, in_use),
+                say=extension.notes.say,
+            )
         engine.retry_from(shell.user_ns, own_names=True)
         extension.notes.expect()
         return engine
 
 
+@contextmanager
+def _refusing_options() -> Iterator[None]:
+    """Shows the engine's refusal of an option as one line, like any other mistake in them."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"%%fitbatch: {error}") from None
+
+
 class _OnStandby:
     """A manager that is made and entered at the cell's first model call, if there is one."""
 
-    def __init__(self, make: Callable[[], Manager | Engine]) -> None:
+    def __init__(self, make: Callable[[], Manager]) -> None:
         self._make = make
         self._standby = Standby(self._wake)
-        self._entered: Manager | Engine | None = None
+        self._entered: Manager | None = None
 
     def __enter__(self) -> None:
         self._standby.start()
@@ -227,7 +238,7 @@ class _OnStandby:
 class _EngineInView:
     """The engine inside the view, which stays open while the engine has the cell run again."""
 
-    def __init__(self, engine: Engine, monitored: Monitored) -> None:
+    def __init__(self, engine: Engine, monitored: Manager) -> None:
         self._engine = engine
         self._monitored = monitored
         self._again = False
@@ -237,7 +248,8 @@ class _EngineInView:
             if not self._again:
                 self._monitored.__enter__()
             on_failure.push(self._monitored)
-            self._engine.__enter__()
+            with _refusing_options():
+                self._engine.__enter__()
             on_failure.pop_all()
 
     def __exit__(

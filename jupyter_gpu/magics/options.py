@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import reprlib
 import shlex
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -86,8 +87,9 @@ def checked(convert: Callable[[str], T]) -> Callable[[str], T]:
 
 @checked
 def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"{text!r} is not a count: use a whole number from 1 up")
-    if int(text) > LARGEST_COUNT:
-        raise ValueError(f"{text!r} is too large: use a whole number up to {LARGEST_COUNT:,}")
+    shown = reprlib.repr(text)
+    if not text.isdecimal() or float(text) < 1:  # `int` refuses thousands of digits
+        raise ValueError(f"{shown} is not a count: use a whole number from 1 up")
+    if float(text) > LARGEST_COUNT:
+        raise ValueError(f"{shown} is too large: use a whole number up to {LARGEST_COUNT:,}")
     return int(text)

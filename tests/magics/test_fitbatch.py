@@ -158,6 +158,46 @@ def test_config_turns_it_on_and_bad_options_change_nothing(kernel):
     assert kernel.run("step()").text == ""
 
 
+def test_reload_ext_keeps_on_and_off(kernel):
+    kernel.run(MODEL + "%fitbatch on --micro-batch 8")
+    kernel.run("%reload_ext jupyter_gpu")
+    assert SPLIT in kernel.run("step()").text
+    kernel.run("%config JupyterGPU.fitbatch = '--micro-batch 8'\n%fitbatch off")
+    kernel.run("%reload_ext jupyter_gpu")
+    assert kernel.run("step()").text == ""
+
+
+@pytest.mark.parametrize("option", ["--max-memory {}GB", "--max-memory {}%", "--micro-batch {}"])
+@pytest.mark.parametrize("digits", [30, 400, 5000])
+def test_an_absurd_number_gets_one_short_line(kernel, option, digits):
+    run = kernel.run(f"%%fitbatch {option.format('9' * digits)}\nprint('ran')", check=False)
+    assert re.fullmatch(r"UsageError: %%fitbatch: --\S+ '9.{20,100}\n", run.text)
+
+
+@pytest.mark.parametrize("method", ["__init__", "__enter__"])
+@pytest.mark.parametrize("head", ["%%fitbatch\n", ""], ids=["magic", "on"])
+def test_an_option_that_the_engine_refuses_gets_one_line(kernel, method, head):
+    kernel.run(
+        MODEL + "from unittest import mock\n"
+        f"refusal = mock.patch('jupyter_gpu.fitting.Engine.{method}', side_effect=ValueError('no'))"
+        "\nrefusal.start()\n%fitbatch on"
+    )
+    try:
+        run = kernel.run(f"{head}step(); print('ran')", check=False)
+    finally:
+        kernel.run("refusal.stop()")
+    assert (run.text, run.traceback) == ("UsageError: %%fitbatch: no\n", "")
+    assert kernel.value(IS_PLAIN)
+    assert kernel.run("%%fitbatch\nint('x')", check=False).reply["ename"] == "ValueError"
+
+
+def test_a_batch_size_that_the_cell_does_not_name_gets_a_note(kernel):
+    kernel.run("def sizes(): return micro_batch_size, accumulation_steps")
+    run = kernel.run("%%fitbatch --batch-size 64\nsizes()")
+    assert (run.result, run.text.count("names neither")) == ("(64, 1)", 1)
+    assert kernel.run("%%fitbatch --batch-size 64\nmicro_batch_size").text == "64"
+
+
 def test_on_with_a_batch_size_is_for_the_cells_that_use_its_names(kernel):
     kernel.run("%fitbatch on --batch-size 32 --micro-batch 8")
     assert kernel.run("micro_batch_size, accumulation_steps").result == "(8, 4)"
