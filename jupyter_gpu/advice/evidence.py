@@ -37,7 +37,7 @@ class Witness:
         self._unsubscribe = sampler.subscribe(self._observe)
 
     def _observe(self, sample: Sample) -> None:
-        if sample.time - self._started < _LAG_S or self._is_paused():
+        if sample.is_silent or sample.time - self._started < _LAG_S or self._is_paused():
             return
         self._kept.add(sample)
         for gpu in sample.shown:

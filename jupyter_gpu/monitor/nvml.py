@@ -49,6 +49,7 @@ class _Card:
 def _first(*calls: Callable[[], T]) -> T | None:
     """The first answer. Not only NVMLError: names can be bad UTF-8, and functions can be absent."""
     for call in calls:
+        _library.calls += 1
         try:
             return call()
         except Exception:
@@ -59,6 +60,7 @@ def _first(*calls: Callable[[], T]) -> T | None:
 class _Library:
     def __init__(self) -> None:
         self.api: Any = None
+        self.calls = 0
         self._lock = threading.Lock()
         self._pid: int | None = None
         self._problem: Problem | None = None
@@ -128,6 +130,11 @@ _library = _Library()
 
 def problem() -> Problem | None:
     return _library.cards()[1]
+
+
+def progress() -> int:
+    """A number that changes as long as calls to the driver return."""
+    return _library.calls
 
 
 def gpus() -> tuple[Gpu, ...]:

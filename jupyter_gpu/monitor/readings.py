@@ -93,6 +93,7 @@ class Sample:
     gpus: tuple[Gpu, ...]
     host: Host
     count: int = 1  # how many samples were merged into this one
+    is_silent: bool = False  # the driver hangs, so the cards have their names and no figures
 
     @property
     def shown(self) -> tuple[Gpu, ...]:

@@ -1,4 +1,4 @@
-"""One background thread that takes every sample."""
+"""One background thread that takes every sample, and one that notices when that hangs."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from collections.abc import Callable
 
 from jupyter_gpu.monitor import clock
 from jupyter_gpu.monitor.history import History
-from jupyter_gpu.monitor.readings import Sample
+from jupyter_gpu.monitor.readings import Gpu, Sample
 
 _log = logging.getLogger(__name__)
+
+_SILENT_AFTER = 4  # looks, a second apart, between which no call to the driver returned
 
 Subscriber = Callable[[Sample], object]
 
@@ -20,7 +22,8 @@ Subscriber = Callable[[Sample], object]
 class Sampler:
     """Samples while anyone subscribes, and sleeps otherwise. The thread starts on first use.
 
-    The driver is only ever called on that thread, so one that hangs cannot hang a cell.
+    The driver is only ever called on that thread, so one that hangs cannot hang a cell. While
+    it hangs, subscribers get a silent sample every second, with the host's figures alone.
     """
 
     def __init__(self) -> None:
@@ -30,6 +33,10 @@ class Sampler:
         self._subscribers: dict[object, tuple[Subscriber, float]] = {}
         self._waiting: deque[tuple[int, Subscriber]] = deque(maxlen=100)
         self._thread: threading.Thread | None = None
+        self._watchdog: threading.Thread | None = None
+        self._has_work = threading.Event()  # the sampler's thread is not asleep for good
+        self._has_closed = threading.Event()
+        self._is_sampling = False
         self._asked = self._answered = 0
         self._closed = self._stuck = False
 
@@ -75,13 +82,19 @@ class Sampler:
             self._closed = True
             self._subscribers.clear()
             self._changed.notify_all()
-        if self._thread:
-            self._thread.join(timeout=5)
+        self._has_work.set()
+        self._has_closed.set()
+        for thread in filter(None, (self._watchdog, self._thread)):
+            thread.join(timeout=5)
 
     def _wake(self) -> None:
         if not self._closed and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._run, name="jupyter_gpu", daemon=True)
             self._thread.start()
+        if not self._closed and not (self._watchdog and self._watchdog.is_alive()):
+            name = "jupyter_gpu watchdog"
+            self._watchdog = threading.Thread(target=self._watch, name=name, daemon=True)
+            self._watchdog.start()
         self._changed.notify_all()
 
     def _run(self) -> None:
@@ -92,6 +105,7 @@ class Sampler:
         host, last = HostMeter(), -float("inf")
         while (ticket := self._wait(last)) is not None:
             last, sample = time.monotonic(), None
+            self._is_sampling = True
             try:
                 gpus = read_gpus()
                 sample = Sample(clock.now(), gpus, host.read())
@@ -107,6 +121,26 @@ class Sampler:
             if sample:
                 _tell(subscribers, sample)
             del subscribers  # they may refer to a finished cell
+            self._is_sampling = False  # only now, since a subscriber may call the driver too
+
+    def _watch(self) -> None:
+        """Goes by the driver's progress and not by the time, which a busy cell stretches."""
+        from jupyter_gpu.monitor import nvml
+        from jupyter_gpu.monitor.host import HostMeter
+
+        host, progress, stalled = HostMeter(), nvml.progress(), 0
+        while self._has_work.wait() and not self._has_closed.wait(1):
+            before, progress = progress, nvml.progress()
+            stalled = stalled + 1 if self._is_sampling and progress == before else 0
+            if stalled >= _SILENT_AFTER and (latest := self.latest) and latest.gpus:
+                with self._changed:
+                    subscribers = [callback for callback, _ in self._subscribers.values()]
+                if subscribers:
+                    gpus = tuple(map(_without_figures, latest.gpus))
+                    sample = Sample(clock.now(), gpus, host.read(), is_silent=True)
+                    self.history.add(sample)
+                    _tell(subscribers, sample)
+                del subscribers
 
     def _wait(self, last: float) -> int | None:
         """Until a sample is due. Gives the request that it will answer, or `None` once closed."""
@@ -115,9 +149,24 @@ class Sampler:
                 period = min((period for _, period in self._subscribers.values()), default=None)
                 left = None if period is None else last + period - time.monotonic()
                 if self._asked > self._answered or (left is not None and left <= 0):
+                    self._has_work.set()
                     return self._asked
+                if left is None:
+                    self._has_work.clear()
                 self._changed.wait(left)
         return None
+
+
+def _without_figures(gpu: Gpu) -> Gpu:
+    return Gpu(
+        gpu.index,
+        gpu.name,
+        gpu.uuid,
+        shares_ram=gpu.shares_ram,
+        error="the driver is not answering",
+        visible=gpu.visible,
+        cuda_index=gpu.cuda_index,
+    )
 
 
 def _tell(subscribers: list[Subscriber], sample: Sample) -> None:
