@@ -9,7 +9,7 @@ import functools
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 VARIABLE = "JUPYTER_GPU_BULLETIN"
@@ -22,6 +22,8 @@ class Bulletin:
     page: str  # the path of the live page
     connections: dict[str, int]  # for each kernel, by the name of its connection file
     notebooks: dict[str, str]  # their paths, by kernel PID
+    root: str = ""  # the folder that those paths start from
+    departures: dict[str, int] = field(default_factory=dict)  # how often a browser has left each
 
     def write(self, path: Path) -> None:
         draft = path.with_suffix(".draft")
@@ -33,14 +35,21 @@ class Bulletin:
         """Whether a browser is connected to this kernel."""
         return self.connections[_this_kernel()] > 0
 
+    @property
+    def times_left(self) -> int:
+        """How often a browser has left this kernel, as one does to reload its page."""
+        return self.departures.get(_this_kernel(), 0)
+
 
 def read() -> Bulletin | None:
     """None unless this process is a kernel of a server that has the extension."""
     try:
         found = json.loads(Path(os.environ[VARIABLE]).read_text())
-        bulletin = Bulletin(found["page"], found["connections"], found["notebooks"])
+        # The server may have another release of this package, with other fields.
+        known = found.keys() & Bulletin.__dataclass_fields__.keys()
+        bulletin = Bulletin(**{name: found[name] for name in known})
         return bulletin if _this_kernel() in bulletin.connections else None
-    except (KeyError, OSError, ValueError, RuntimeError):
+    except (KeyError, OSError, TypeError, ValueError):
         return None
 
 
@@ -48,6 +57,23 @@ def page() -> str | None:
     return bulletin.page if (bulletin := read()) else None
 
 
+def notebook() -> str | None:
+    """The full path of this kernel's notebook. Only the bulletin's follows a rename."""
+    bulletin = read()
+    if bulletin and (path := bulletin.notebooks.get(str(os.getpid()))):
+        return os.path.normpath(os.path.join(bulletin.root, path))
+    started_as = os.environ.get("JPY_SESSION_NAME")
+    return os.path.normpath(started_as) if started_as else None
+
+
 @functools.cache
+def connection_file() -> str | None:
+    """It names a kernel, and stays the same when the kernel is restarted."""
+    try:
+        return str(sys.modules["ipykernel"].get_connection_file())
+    except (KeyError, OSError, RuntimeError):  # this is no kernel
+        return None
+
+
 def _this_kernel() -> str:
-    return Path(sys.modules["ipykernel"].get_connection_file()).name
+    return os.path.basename(connection_file() or "")
