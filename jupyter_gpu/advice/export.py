@@ -30,7 +30,7 @@ _OF_CARD = (
     "power",
 )
 # These names are public. Those of the card mean what they do in `%gpu --json`.
-COLUMNS = ("time", "cell", "gpu", *_OF_CARD, "host_cpu", "host_memory_used", "samples")
+COLUMNS = ("time", "elapsed", "cell", "gpu", *_OF_CARD, "host_cpu", "host_memory_used", "samples")
 
 Row = dict[str, object]
 
@@ -43,9 +43,10 @@ def rows(samples: Sequence[Sample], cells: Sequence[CellRecord]) -> list[Row]:
         cell = cells[place - 1] if place else None
         number = cell.number if cell and sample.time <= cell.started + cell.seconds else None
         stamp = datetime.fromtimestamp(sample.time, timezone.utc).isoformat(timespec="milliseconds")
+        when = stamp, round(sample.time - samples[0].time, 3), number
         host = sample.host.cpu, sample.host.memory_used
         for card in [gpu.as_json() for gpu in sample.gpus] or [{}]:
-            values = stamp, number, card.get("index"), *map(card.get, _OF_CARD), *host, sample.count
+            values = *when, card.get("index"), *map(card.get, _OF_CARD), *host, sample.count
             table.append(dict(zip(COLUMNS, values, strict=True)))
     return table
 

@@ -42,6 +42,8 @@ def holders(
 
 def free(shell: InteractiveShell, names: Sequence[str] = ()) -> Freed:
     """Deletes no variable but those in `names`, and none at all if one of them is unknown."""
+    from jupyter_gpu.monitor.ram import give_back_freed
+
     if unknown := [name for name in names if name not in user_variables(shell)]:
         raise ValueError(
             f"{unknown[0]!r} is not a variable, so nothing was freed: "
@@ -54,6 +56,7 @@ def free(shell: InteractiveShell, names: Sequence[str] = ()) -> Freed:
     leftovers.drop_outputs(shell)
     gc.collect()
     _empty_cache()
+    give_back_freed()
     return Freed(before, _held())
 
 

@@ -66,7 +66,7 @@ class OpenCell:
         self.record: CellRecord | None = None
         self.is_closing = False
         self._sampler = sampler
-        self._source = _first_line(code)
+        self._source = first_line(code)
         self._trace: Trace | None = None
         self._used_before: dict[int, int] = {}
         self._started, self._clock = clock.now(), time.perf_counter()
@@ -141,7 +141,8 @@ class OpenCell:
         self.record = record
 
 
-def _first_line(code: str) -> str:
+def first_line(code: str) -> str:
+    """The first that is neither a comment nor a cell magic's."""
     lines = [line.strip() for line in code[:2000].splitlines() if line.strip()]
     return next((line for line in lines if not line.startswith(("#", "%%"))), "")[:200]
 

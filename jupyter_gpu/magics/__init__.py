@@ -12,6 +12,8 @@ from jupyter_gpu.magics import (
     hint,
     memory,
     records,
+    replay,
+    runs,
     scale,
     use,
     watch,
@@ -20,11 +22,13 @@ from jupyter_gpu.magics.extension import Extension
 
 # Each feature is a module with `install(extension)`. `gpu` is last: its manual lists the others.
 _FEATURES = (
+    replay,
     companion,
     cell,
     fitbatch,
     watch,
     records,
+    runs,
     memory,
     hint,
     scale,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -15,8 +16,11 @@ from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.magics.settings import JupyterGPU
 from jupyter_gpu.magics.viewing import Views
 from jupyter_gpu.magics.wrapping import CellMagics, inside_a_cell
+from jupyter_gpu.monitor.pressure import PressureWatch
 from jupyter_gpu.monitor.readings import Sample
 from jupyter_gpu.monitor.sampler import Sampler
+from jupyter_gpu.runs.following import OpenRun
+from jupyter_gpu.runs.run import Run
 from jupyter_gpu.views.keeping import Keeper
 from jupyter_gpu.views.notes import Notes
 
@@ -68,10 +72,15 @@ class Extension:
         self.cleanup.callback(self._remember_settings)
         self.sampler = Sampler()
         self.cleanup.callback(self.sampler.close)
+        self.pressure = PressureWatch()
+        self.cleanup.callback(self.pressure.close)
         self.cell_magics = CellMagics(shell, self.cleanup)
         self.commands: dict[str, Command] = {}
         self.companions: list[Companion] = []
         self.running: CellRun | None = None
+        self.cell_text = ""  # of the cell that began last
+        self.open_runs: dict[int, OpenRun] = {}  # by thread, since subshells run cells too
+        self.run_listeners: list[Callable[[Run], object]] = []  # told of every cell's end
         self.keeper = Keeper(shell)
         self.cleanup.callback(self.keeper.release)
         self.notes = Notes(shell, self.keeper)
@@ -86,12 +95,16 @@ class Extension:
             self.shell.config.JupyterGPU[name] = getattr(self.settings, name)
 
     def _before_cell(self, info: Any) -> None:
-        if info.store_history and not inside_a_cell():
-            self.views.show_what_a_reload_lost()
+        self.cell_text = info.raw_cell or ""
 
     def _after_cell(self, result: Any) -> None:
         if not inside_a_cell():
             self.keeper.cell_ended()
+
+    @property
+    def open_run(self) -> OpenRun | None:
+        """That of the cell on this thread."""
+        return self.open_runs.get(threading.get_ident())
 
     def require_sample(self, magic: str) -> Sample:
         sample = self.sampler.sample()

@@ -6,7 +6,8 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,13 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from jupyter_gpu.advice import freeing
+from jupyter_gpu.advice.ram_guard import RamGuard
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.options import HELP, Parser, checked, count
+from jupyter_gpu.magics.slips import note_single_percent
 from jupyter_gpu.magics.standby import Standby
-from jupyter_gpu.magics.wrapping import Cell, Manager
+from jupyter_gpu.magics.wrapping import Cell, Manager, inside_a_cell
 from jupyter_gpu.monitor.snapshot import free_before_spilling
 from jupyter_gpu.oom import is_out_of_memory
 from jupyter_gpu.units import parse_amount
@@ -112,7 +115,7 @@ class _Magics:
                 "names neither. Unless a function that it calls reads them, leave the option out, "
                 "and the batch is split for you."
             )
-        return _EngineInView(engine, Monitored(self._extension, options, shared))
+        return _EngineInView(self._extension, engine, Monitored(self._extension, options, shared))
 
     def line(self, line: str) -> None:
         word, rest = [*line.split(maxsplit=1), "", ""][:2]
@@ -132,7 +135,12 @@ class _Magics:
                 f"%fitbatch: {word!r} is not an option: use on or off. To protect one cell, "
                 "start it with %%fitbatch."
             )
-        elif (engine := self._reported()) and not request(self._extension.shell):
+        else:
+            note_single_percent(self._extension, "fitbatch", "shows the last report", "protect it")
+            self._show_report()
+
+    def _show_report(self) -> None:
+        if (engine := self._reported()) and not request(self._extension.shell):
             print(engine.report)  # in a terminal, or for %%capture
         elif engine:
             from jupyter_gpu.views.report import answer
@@ -162,11 +170,11 @@ class _Magics:
         wants_a_view = bool(options.view or options.interval)
         monitored = Monitored(extension, options, shared, with_view=wants_a_view)
         if options.batch_size and _USES_THE_SIZES.search(cell.text):
-            return _EngineInView(self._engine(cell, options), monitored)
+            return _EngineInView(extension, self._engine(cell, options), monitored)
         splitting = Namespace(**vars(options) | {"batch_size": None})
         is_monitored = wants_a_view or options.max_temp is not None
         around = monitored if is_monitored else nullcontext()
-        return _OnStandby(lambda: _EngineInView(self._engine(cell, splitting), around))
+        return _OnStandby(lambda: _EngineInView(extension, self._engine(cell, splitting), around))
 
     def _tell_of_other_processes(self, cell: Cell) -> None:
         is_script = _SHELL_CELL.search(cell.text)
@@ -238,7 +246,9 @@ class _OnStandby:
 class _EngineInView:
     """The engine inside the view, which stays open while the engine has the cell run again."""
 
-    def __init__(self, engine: Engine, monitored: Manager) -> None:
+    def __init__(self, extension: Extension, engine: Engine, monitored: Manager) -> None:
+        self._extension = extension
+        self._guard = ExitStack()
         self._engine = engine
         self._monitored = monitored
         self._again = False
@@ -248,6 +258,10 @@ class _EngineInView:
             if not self._again:
                 self._monitored.__enter__()
             on_failure.push(self._monitored)
+            on_failure.push(self._guard)
+            # Outside the engine, which holds interrupts back through the handler that it finds.
+            if self._extension.settings.ram_guard:
+                self._guard.enter_context(_ram_guard(self._extension))
             with _refusing_options():
                 self._engine.__enter__()
             on_failure.pop_all()
@@ -262,6 +276,18 @@ class _EngineInView:
         try:
             self._again = bool(self._engine.__exit__(kind, error, traceback)) and kind is not None
         finally:
+            self._guard.close()
+            self._record_report()
             if not self._again:
                 self._monitored.__exit__(kind, error, traceback)
         return self._again
+
+    def _record_report(self) -> None:
+        if run := self._extension.open_run:
+            with suppress(Exception):  # a fault in the record must not cost the cell
+                run.set_report(str(self._engine.report))
+
+
+def _ram_guard(extension: Extension) -> RamGuard:
+    variables = partial(freeing.user_variables, extension.shell)
+    return RamGuard(extension.pressure, variables, may_stop=inside_a_cell)

@@ -16,6 +16,7 @@ from jupyter_gpu import bulletin
 from jupyter_gpu.magics.cell import cell_parser
 from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.magics.options import HELP, Parser
+from jupyter_gpu.magics.slips import note_single_percent
 from jupyter_gpu.magics.wrapping import expand
 
 _MANUAL = """Shows what the GPUs are doing.
@@ -65,6 +66,9 @@ def _show(extension: Extension, line: str) -> None:
 
     parser = Parser("%gpu")
     parser.add_argument("--json", action="store_true")
+    flags = {word.partition("=")[0] for word in line.split()}
+    if flags & set(cell_parser(extension, "%%gpu").flags()):
+        parser.error("that option is for a cell under the live view: write %%gpu, with two %")
     options = parser.parse(line)
     sample = extension.require_sample("%gpu")
     if options.json:
@@ -75,6 +79,7 @@ def _show(extension: Extension, line: str) -> None:
     if sample.host.cpu is None:  # it takes two readings
         time.sleep(0.1)
         sample = extension.require_sample("%gpu")
+    note_single_percent(extension, "gpu", "shows the GPUs once", "run it under a live view")
     notes = []
     if not sample.gpus:
         notes.append(why_no_gpu())

@@ -1,10 +1,9 @@
-"""One line under the traceback of a plain cell that ran out of GPU memory."""
+"""A note under the traceback of a plain cell that ran out of GPU memory."""
 
 from __future__ import annotations
 
 import gc
 import logging
-import sys
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -14,6 +13,8 @@ from jupyter_gpu.magics.wrapping import inside_a_cell
 from jupyter_gpu.monitor import torch_counters
 from jupyter_gpu.oom import classify
 from jupyter_gpu.units import format_bytes
+from jupyter_gpu.views.answer import Answer, Note
+from jupyter_gpu.views.notes import show
 
 _log = logging.getLogger(__name__)
 _MOST_NAMED = 3
@@ -31,12 +32,11 @@ def _after_cell(extension: Extension, result: Any) -> None:
         return
     try:
         if torch_counters.started() and not inside_a_cell() and _is_unexplained_oom(error):
-            print(
-                f"jupyter_gpu: {_who_holds(extension)} To train in micro-batches, put %%fitbatch "
-                "on the cell's first line and run it again. To get memory back, run %gpu free.",
-                file=sys.stderr,
-                flush=True,
+            text = (
+                "Put `%%fitbatch` on the cell's first line and run it again, to train in "
+                "micro-batches. Or run `%gpu free` to get memory back. "
             )
+            show(extension.shell, Answer(Note("jupyter_gpu", text + _who_holds(extension))))
     except Exception:
         _log.debug("The hint failed", exc_info=True)
 
@@ -66,7 +66,7 @@ def _who_holds(extension: Extension) -> str:
         for name, size in sizes.most_common(_MOST_NAMED)
         if size > _WORTH_NAMING * total
     ]
-    text = f"tensors hold {format_bytes(total)} on {device}"
+    text = f"Tensors hold {format_bytes(total)} on {device}"
     text += f" ({', '.join(parts)})" if parts else ""
     sample = extension.sampler.sample(timeout=2)
     used = (

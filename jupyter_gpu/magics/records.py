@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-import threading
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from jupyter_gpu.advice.records import CellRecord, OpenCell, Recorder
+from jupyter_gpu.advice.records import CellRecord, Recorder
+from jupyter_gpu.magics.events import around_cells
 from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.magics.options import Parser
-from jupyter_gpu.magics.wrapping import expand, inside_a_cell
+from jupyter_gpu.magics.wrapping import expand
 from jupyter_gpu.units import format_bytes
 from jupyter_gpu.views import words
 from jupyter_gpu.views.answer import Answer, Table
@@ -24,15 +24,14 @@ if TYPE_CHECKING:
     import pandas
 
 _FIELD = re.compile(r"\{[^{}]*\}")
+_QUOTE_OR_COMMENT = re.compile(r"""["']|(?:^|\s)#""")
 _loaded: list[tuple[Extension, Recorder]] = []
 
 
 def install(extension: Extension) -> None:
     recorder = Recorder(extension.sampler)
     extension.cleanup.callback(recorder.close)
-    hooks = _Hooks(recorder)
-    extension.on("pre_run_cell", hooks.before)
-    extension.on("post_run_cell", hooks.after)
+    around_cells(extension, lambda info: recorder.begin(info.raw_cell or "").end)
     _loaded.append((extension, recorder))
     extension.cleanup.callback(_loaded.remove, (extension, recorder))
     extension.commands["cells"] = Command(
@@ -62,32 +61,6 @@ def history() -> pandas.DataFrame:
     return export.data_frame(_rows(*_loaded[-1]))
 
 
-class _Hooks:
-    """Pairs the events up. A subshell runs cells on another thread, and `%%capture` nests them."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._open: dict[int, tuple[Any, OpenCell]] = {}
-
-    def before(self, info: Any) -> None:
-        thread = threading.get_ident()
-        if thread in self._open:
-            if inside_a_cell():
-                return
-            self._open.pop(thread)[1].end(None, None)  # IPython never announced its end
-        self._open[thread] = info, self._recorder.begin(info.raw_cell or "")
-
-    def after(self, result: Any) -> None:
-        thread = threading.get_ident()
-        if thread not in self._open:  # a blank cell, or the one that loaded the extension
-            return
-        if result is None:  # it was cancelled
-            self._open.pop(thread)[1].end(None, None)
-        elif result.info is self._open[thread][0]:
-            number = result.execution_count if result.info.store_history else None
-            self._open.pop(thread)[1].end(number, result.error_in_exec)
-
-
 def _rows(extension: Extension, recorder: Recorder) -> list[dict[str, object]]:
     from jupyter_gpu.advice import export
 
@@ -99,10 +72,15 @@ def _export(extension: Extension, recorder: Recorder, line: str) -> None:
     from jupyter_gpu.advice import export
 
     parser = Parser("%gpu export")
-    parser.add_argument("FILE", nargs="?")
+    parser.add_argument("FILE", nargs="*")
     # Braces are filled in after the line is split, so that a path may hold any character.
     fields = _FIELD.findall(line)
-    name = parser.parse(_FIELD.sub("\0", line)).FILE or ""
+    parts = parser.parse(_FIELD.sub("\0", line)).FILE
+    if any(part.lower().endswith((".csv", ".json")) for part in parts[:-1]):
+        parser.error("it writes one file at a time: put quotes around a name like this one")
+    # Without quotes or a comment, the name is the line itself, with every space in it.
+    is_bare = not _QUOTE_OR_COMMENT.search(_FIELD.sub("", line))
+    name = _FIELD.sub("\0", line).strip() if is_bare else " ".join(parts)
     name = expand(extension.shell, re.sub("\0", lambda _: fields.pop(0), name))
     if not name:
         parser.error("no file is named: use a name ending in .csv or .json")

@@ -17,7 +17,7 @@ SHORTEST_INTERVAL = 0.1
 
 
 class JupyterGPU(Configurable):
-    """Defaults for the live view and for %fitbatch, and the hint after an out-of-memory error."""
+    """Defaults for the live view and for %fitbatch, and switches for what runs by itself."""
 
     check_fitbatch: Callable[[str], object] | None = None  # raises UsageError for bad options
 
@@ -31,6 +31,12 @@ class JupyterGPU(Configurable):
     ).tag(config=True)
     oom_hint = Bool(
         True, help="Whether a cell that runs out of GPU memory gets a line on what to do next."
+    ).tag(config=True)
+    record_runs = Bool(
+        True, help="Whether cells that take some seconds are kept on disk, for %gpu runs."
+    ).tag(config=True)
+    ram_guard = Bool(
+        True, help="Whether %%fitbatch stops a cell that is about to use up the host's RAM."
     ).tag(config=True)
     fitbatch = Union(
         [Bool(), Unicode()],

@@ -26,6 +26,7 @@ class Views:
         self._sampler = sampler
         self._settings = settings
         self._finished: list[LiveView] = []
+        self.last_finished: LiveView | None = None
 
     def open(self, first: Sample, options: Namespace, *, follows_cells: bool = False) -> LiveView:
         from jupyter_gpu.views import live, screens
@@ -45,11 +46,8 @@ class Views:
     def finish(self, view: LiveView, closing_lines: Sequence[str] = ()) -> None:
         """Its widgets stay until the next view opens: the page may still be drawing them."""
         self._finished.append(view)
+        self.last_finished = view
         view.rest(closing_lines)
-
-    def show_what_a_reload_lost(self) -> None:
-        for view in self._finished:
-            view.show_again_if_lost()
 
     def close_finished(self) -> None:
         while self._finished:

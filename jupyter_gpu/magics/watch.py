@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
+from jupyter_gpu.magics.events import number_of_next_cell
 from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.magics.options import Parser
 from jupyter_gpu.magics.settings import add_view_options
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 _HELP = (
     "One live view that follows all later cells and marks where each began. --stop ends it, and "
-    "shows its last picture."
+    "moves its last picture to that cell."
 )
 
 
@@ -65,12 +66,10 @@ class _Watch:
 
     def before_cell(self, info: Any) -> None:
         if self._view and self._is_a_cell():
-            # IPython 9 has counted this cell by now, and older ones have not.
-            shell = self._extension.shell
-            number = len(shell.user_ns.get("_ih", ())) if info.store_history else ""
+            number = number_of_next_cell(self._extension, info)
             if info.store_history:
                 self._view.follow_the_user()
-            self._view.resume(str(number))
+            self._view.resume(str(number or ""))
 
     def after_cell(self, result: Any) -> None:
         if self._view and self._is_a_cell():

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from IPython.core import inputtransformer2, magic
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from jupyter_gpu.magics import tracebacks
@@ -96,17 +97,21 @@ class CellMagics:
         self._cleanup.callback(self._shell.magics_manager.magics["cell"].pop, name, None)
 
     def _split(self, lines: list[str]) -> tuple[list[tuple[str, str]], list[str], list[str]]:
-        """Our magics at the top of a cell, a marker or blank for each line there, and the rest."""
+        """Our magics at the top of a cell, what stands for each line there, and the rest."""
         calls, head = [], []
         for line in lines:
             match = _MAGIC_LINE.fullmatch(line.rstrip())
             if match and match[1] in self._magics:
                 calls.append((match[1], match[2] or ""))
                 head.append(tracebacks.marker(*calls[-1]) + "\n")
-            elif line.strip():
-                break
-            else:
+            elif not line.strip():
                 head.append("\n")
+            elif not calls and line.lstrip().startswith("#"):  # such as Colab's #@title
+                head.append(line)
+            else:
+                break
+        if not calls:
+            return [], [], lines
         return calls, head, lines[len(head) :]
 
     def _mark(self, lines: list[str]) -> list[str]:
@@ -128,7 +133,19 @@ class CellMagics:
                 case _:
                     return
 
+    def _misplaced(self, nodes: Sequence[ast.stmt]) -> str | None:
+        """One of ours below some code, which IPython has read as a line magic named `%name`."""
+        for node in nodes:
+            match node:
+                case ast.Expr(
+                    ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant(str(name)), *_])
+                ) if name.startswith("%") and name[1:] in self._magics:
+                    return name[1:]
+        return None
+
     def _make(self, cell: Cell, calls: list[tuple[str, str]]) -> list[Manager]:
+        if name := self._misplaced(cell.code):
+            raise UsageError(f"%%{name} must come before the cell's code: move it to the top.")
         self.cell = cell
         shared: dict[str, Any] = {}
         managers = [self._magics[name](expand(self._shell, line), shared) for name, line in calls]
@@ -138,7 +155,7 @@ class CellMagics:
 
     def _run_ast_nodes(self, nodes: list[ast.stmt], *args: Any, **kwargs: Any) -> Awaitable[Any]:
         calls = list(self._marked(nodes))
-        if not calls and not self.implicit:
+        if not (calls or self.implicit or self._misplaced(nodes)):
             return self._run_nodes(nodes, *args, **kwargs)
         return self._run_marked(calls, nodes[len(calls) :], *args, **kwargs)
 

@@ -17,21 +17,42 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from tornado import web
 
-from jupyter_gpu.server import kernels, reader
+from jupyter_gpu.monitor.host import HostMeter
+from jupyter_gpu.server import reader, states
+from jupyter_gpu.server.day import Day
+from jupyter_gpu.server.kernels import Kernels
 
 _RESOURCE = "jupyter_gpu"
 
+# Called on the server's loop, whose state it may read. It gives what a thread then runs.
+_Prepare = Callable[[], Callable[[], object]]
 
-def routes(path: str) -> list[tuple[Any, ...]]:
+
+def routes(path: str, kernels: Kernels, day: Day, folder: str) -> list[tuple[Any, ...]]:
     root = re.escape(path)
     page, style, script = (
         files("jupyter_gpu.server").joinpath(f"page.{kind}").read_text("utf-8")
         for kind in ("html", "css", "js")
     )
+
+    def overview() -> Callable[[], object]:
+        day.sample_if_due()
+        return partial(reader.overview, kernels.notebooks(), host)
+
+    def notebooks() -> Callable[[], object]:
+        return partial(states.read, list(kernels.by_id.values()), folder)
+
+    def api(name: str, handler: type, prepare: _Prepare, source: str) -> tuple[Any, ...]:
+        settings = {"prepare": prepare, "shared": reader.SharedRead(), "source": source}
+        return f"{root}/api/{name}", handler, settings
+
+    host = HostMeter()
     return [
         (f"{root}/?", PageHandler, {"page": Template(page), "style": style, "script": script}),
-        (f"{root}/api/gpus", GpusHandler, {"shared": reader.SharedRead()}),
-        (f"{root}/api/overview", OverviewHandler, {"shared": reader.SharedRead()}),
+        api("gpus", ReadHandler, lambda: reader.gpus, "The NVIDIA driver"),
+        api("overview", ReadHandler, overview, "The NVIDIA driver"),
+        api("day", ReadHandler, lambda: day.read, "The record"),
+        api("notebooks", ContentsReadHandler, notebooks, "The record"),
     ]
 
 
@@ -62,32 +83,36 @@ class PageHandler(JupyterHandler):
         self.finish(self._page.substitute(self._parts, nonce=self._nonce, xsrf=xsrf))
 
 
-class _ReadHandler(APIHandler):
+class ReadHandler(APIHandler):
+    """Answers with JSON."""
+
     auth_resource = _RESOURCE
     _track_activity = False  # an open page must not keep an idle server from being culled
 
-    def initialize(self, shared: reader.SharedRead[object]) -> None:
+    def initialize(self, prepare: _Prepare, shared: reader.SharedRead[object], source: str) -> None:
+        self._prepare = prepare
         self._shared = shared
+        self._source = source
 
-    async def _answer(self, read: Callable[[], object]) -> None:
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        await self._answer()
+
+    async def _answer(self) -> None:
         try:
-            value = await self._shared.get(read)
+            value = await self._shared.get(self._prepare())
         except asyncio.TimeoutError:
-            raise web.HTTPError(503, "The NVIDIA driver is not answering") from None
+            raise web.HTTPError(503, f"{self._source} is not answering") from None
         self.set_header("Cache-Control", "no-store")
         await self.finish(json.dumps(value))
 
 
-class GpusHandler(_ReadHandler):
+class ContentsReadHandler(ReadHandler):
+    """For an answer with lines of code and errors, which is only for who may read the notebooks."""
+
     @web.authenticated
     @authorized
+    @authorized(action="read", resource="contents")  # type: ignore[untyped-decorator]
     async def get(self) -> None:
-        await self._answer(reader.gpus)
-
-
-class OverviewHandler(_ReadHandler):
-    @web.authenticated
-    @authorized
-    async def get(self) -> None:
-        notebooks = await kernels.notebooks(self.kernel_manager, self.session_manager)
-        await self._answer(partial(reader.overview, notebooks))
+        await self._answer()

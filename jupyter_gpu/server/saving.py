@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jupyter_gpu.bulletin import OUTPUT_KEY, WIDGET_TYPE
+from jupyter_gpu.monitor import clock
 from jupyter_gpu.views.answer import Answer, page_link
+from jupyter_gpu.views.words import moment
 
 _log = logging.getLogger(__name__)
 
@@ -40,9 +42,9 @@ def _clean(page: str, views: list[_Shown]) -> None:
     for shown in views:
         has_moved = any(other.view == shown.view and other.moves > shown.moves for other in views)
         if has_moved and shown.is_original:
-            _replace(shown.output, Answer("This view went on in another cell, after a reload."))
+            _replace(shown.output, Answer("This view ended when the page was reloaded."))
         elif WIDGET_TYPE in shown.output["data"]:
-            text = "This view was saved while a cell was running. `%gpu cells` has its figures."
+            text = f"This view was saved while a cell was running, on {moment(clock.now())}."
             _replace(shown.output, Answer(text, page_link(page)))
 
 
@@ -67,5 +69,5 @@ def _objects(parent: object, key: str) -> list[dict[str, Any]]:
 
 
 def _replace(output: dict[str, Any], answer: Answer) -> None:
-    output["data"] = {"text/plain": repr(answer), "text/html": answer._repr_html_()}
+    output["data"] = answer.bundle()
     del output["metadata"][OUTPUT_KEY]

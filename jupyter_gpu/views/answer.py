@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from html import escape
 
 from jupyter_gpu.units import format_bytes
-from jupyter_gpu.views.scene import MEMORY, PAUSE
+from jupyter_gpu.views.scene import GREY, MEMORY, PAUSE
 
 _COLOURS = "#3b82c4", "#56b4e9", "#009e73", "#e69f00", "#999999"
 
@@ -104,6 +104,56 @@ class Alert:
         return f'<div style="color:{PAUSE}"><b>{_plain(self.words)}</b></div>'
 
 
+@dataclass(frozen=True)
+class Aside:
+    words: str
+
+    def text(self) -> str:
+        return self.words
+
+    def html(self) -> str:
+        return f'<div style="color:{GREY};font-size:.9em">{_plain(self.words)}</div>'
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """The user's own text, in which not even a backtick is markup."""
+
+    words: str
+    is_code: bool = False
+
+    def text(self) -> str:
+        return self.words
+
+    def html(self) -> str:
+        tag = "pre" if self.is_code else "div"
+        style = "margin:.2em 0;white-space:pre-wrap;overflow-wrap:anywhere;background:none"
+        return f'<{tag} style="{style}">{_plain(self.words)}</{tag}>'
+
+
+@dataclass(frozen=True)
+class Note:
+    """A calm box, which begins with the name of who speaks."""
+
+    speaker: str
+    words: str
+    below: Sequence[Part] = ()
+
+    def text(self) -> str:
+        return repr(Answer(f"{self.speaker}: {self.words}", *self.below))
+
+    def html(self) -> str:
+        style = (
+            "margin:.3em 0;padding:.4em .8em;max-width:60em;border-left:3px solid #3b82c4;"
+            "background:rgba(59,130,196,.08)"
+        )
+        lead = f"<b>{self.speaker}:</b> {marked_up(self.words)}"
+        return f'<div style="{style}">{lead}{Answer(*self.below).html()}</div>'
+
+
+Part = str | Table | Figure | Bar | Link | Alert | Aside | Verbatim | Note
+
+
 def page_link(page: str | None) -> Link | None:
     return Link("All GPUs on a live page", page) if page else None
 
@@ -111,12 +161,15 @@ def page_link(page: str | None) -> Link | None:
 class Answer:
     """Its parts in order. Lines may mark `code` with backticks; nothing else is markup."""
 
-    def __init__(self, *parts: str | Table | Figure | Bar | Link | Alert | None) -> None:
+    def __init__(self, *parts: Part | None) -> None:
         self._parts = [part for part in parts if part]
 
     def __repr__(self) -> str:
         shown = (part for part in self._parts if not isinstance(part, Figure))
         return "\n".join(part if isinstance(part, str) else part.text() for part in shown)
+
+    def bundle(self) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
     def html(self) -> str:
         return self._repr_html_() if self._parts else ""

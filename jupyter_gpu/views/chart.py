@@ -22,7 +22,9 @@ from jupyter_gpu.views.scene import (
     NARROW,
     OOM,
     PAUSE,
+    RAM,
     RIGHT,
+    STRIP,
     TOP,
     WIDTH,
     Scene,
@@ -44,6 +46,13 @@ _STYLE = f"""<style>
 .jupyter-gpu-chart:has(.bqplot path.line) .jupyter-gpu-hint {{display: none}}
 .jupyter-gpu-chart {{container-type: inline-size}}
 .jupyter-gpu-chart .jupyter-gpu-figures {{flex: 0 0 33%; min-width: 0}}
+.jupyter-gpu-chart .jupyter-widgets-disconnected::before,
+.jupyter-gpu-chart.jupyter-widgets-disconnected::before {{display: none}}
+.jupyter-gpu-veil {{position: absolute; inset: 0; z-index: 1; display: grid; place-items: center;
+font-weight: 600; visibility: hidden; animation: jupyter-gpu-overdue 0s forwards;
+background: color-mix(in srgb, var(--jp-layout-color0, white) 90%, transparent)}}
+.jupyter-widgets-disconnected .jupyter-gpu-veil {{visibility: visible}}
+@keyframes jupyter-gpu-overdue {{to {{visibility: visible}}}}
 .jupyter-gpu-figures .widget-html-content > svg {{width: 83%; overflow: visible; display: block}}
 {picture.style_of_figures(".jupyter-gpu-figures")}
 @container (max-width: {NARROW}px) {{
@@ -53,6 +62,7 @@ _STYLE = f"""<style>
 }}
 </style>"""
 _GAP = float("nan")
+_OVERDUE_S = 10
 
 
 class Chart:
@@ -60,7 +70,7 @@ class Chart:
 
     def __init__(self, scene: Scene, footer: Answer) -> None:
         lanes = len(scene.lanes)
-        self._floor = scene.floor(lanes - 1)
+        self._floor = scene.bottom
         # The y scale is in pixels, which lines the lanes up with their figures.
         scales = {
             "x": bqplot.LinearScale(min=0, max=1, allow_padding=False),
@@ -69,7 +79,8 @@ class Chart:
         common = {"scales": scales, "apply_clip": False, "enable_hover": False}
         self._curves = bqplot.Lines(
             **common,
-            colors=["transparent", MEMORY, BUSY] * lanes,  # a lane's floor, then its two curves
+            # Each lane's floor and its two curves, and then the host's RAM.
+            colors=["transparent", MEMORY, BUSY] * lanes + [RAM],
             fill="between",
             fill_colors=[MEMORY] * 3 * lanes,
             fill_opacities=[0.22, 0, 0] * lanes,
@@ -130,6 +141,8 @@ class Chart:
             rows.append([_GAP if share is None else floor for share in lane.memory])
             for curve in (lane.memory, lane.busy):
                 rows.append([_GAP if share is None else floor + share * height for share in curve])
+        if scene.host:
+            rows.append([_GAP if share is None else share * STRIP for share in scene.host.memory])
         top, labels = self._floor - TOP, scene.labels()
         shapes: list[list[tuple[Sequence[float], Sequence[float]]]] = [
             [((a, a, b, b, _GAP), (0, top, top, 0, _GAP)) for a, b in scene.pauses],
@@ -142,7 +155,7 @@ class Chart:
         }  # as JavaScript would
         sent = [
             self._set(self._curves, x=_array(scene.x), y=_array(rows)),
-            self._set(self._figures, value=picture.figures(scene)),
+            self._set(self._figures, value=picture.figures(scene) + _veil(scene)),
             self._set(self._marks, x=_padded(xs), y=_padded(ys)),
             self._set(
                 self._labels,
@@ -171,8 +184,12 @@ class Chart:
         height = scene.lane_height
         floors = [self._floor - scene.floor(place) for place in range(len(scene.lanes))]
         rows: list[list[float]] = [[y, y, y + height, y + height] for y in floors]
+        if scene.host:
+            rows.append([0, 0, STRIP, STRIP])
+        opacities = [0.08] * len(rows)
         if len(floors) == 1:
-            rows.append([height / 2 - 0.75] * 2 + [height / 2 + 0.75] * 2)
+            middle = floors[0] + height / 2
+            rows.append([middle - 0.75] * 2 + [middle + 0.75] * 2)
         return bqplot.Lines(
             **common,
             x=_array([0, 1, 1, 0]),
@@ -180,7 +197,7 @@ class Chart:
             colors=["transparent"],
             fill="inside",
             fill_colors=[GREY] * len(rows),
-            fill_opacities=[0.08] * len(floors) + [0.2],
+            fill_opacities=[*opacities, 0.2],
         )
 
     def _set(self, widget: Any, **traits: Any) -> bool:
@@ -194,6 +211,12 @@ class Chart:
         if self._whole:
             widget.send_state(list(traits))
         return bool(has_changed or self._whole)
+
+
+def _veil(scene: Scene) -> str:
+    """Covers the figures once an update is overdue. Each one replaces it, which puts that off."""
+    delay = f"animation-delay:{scene.gap + _OVERDUE_S:.0f}s"
+    return f'<div class="jupyter-gpu-veil" style="{delay}">No update since {scene.read_at}</div>'
 
 
 def _array(values: Sequence[Any]) -> Any:

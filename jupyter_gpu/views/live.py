@@ -12,11 +12,11 @@ from jupyter_gpu import bulletin
 from jupyter_gpu.monitor import clock
 from jupyter_gpu.monitor.readings import Mark, Sample
 from jupyter_gpu.monitor.sampler import Sampler
-from jupyter_gpu.monitor.snapshot import why_no_gpu
+from jupyter_gpu.monitor.snapshot import on_colab, on_kaggle, why_no_gpu
 from jupyter_gpu.monitor.trace import Trace
 from jupyter_gpu.views import words
-from jupyter_gpu.views.pacing import Pacer
-from jupyter_gpu.views.scene import compose
+from jupyter_gpu.views.pacing import HOSTED_GAP_S, Pacer
+from jupyter_gpu.views.scene import alerts, compose, warnings
 from jupyter_gpu.views.screens import Screen, TextScreen
 
 _log = logging.getLogger(__name__)
@@ -35,7 +35,8 @@ class LiveView:
         self._sampler = sampler
         self._screen = screen
         self._trace = Trace(first)
-        self._pacer = Pacer(interval)
+        is_hosted = (on_colab() or on_kaggle()) and not isinstance(screen, TextScreen)
+        self._pacer = Pacer(interval, HOSTED_GAP_S) if is_hosted else Pacer(interval)
         self._pacer.restart(0)
         self._lock = threading.Lock()
         self._unsubscribe: Callable[[], None] | None = None
@@ -43,8 +44,7 @@ class LiveView:
         self._seen = sampler.history.marks_made
         self._rested = first.time
         self._resent = 0.0
-        self._pause_shown: str | None = None
-        self._was_away = False  # since it last resumed
+        self._alerts_shown: tuple[str, ...] = ()
         self._cell = ""
 
     def open(self) -> None:
@@ -61,7 +61,6 @@ class LiveView:
                 if cell is not None:
                     self._trace.mark([Mark(first.time, "cell", cell)])
                     self._cell = cell or self._cell
-            self._was_away = False
             if clock.now() - self._rested > _BY_HAND_S:
                 self._pacer.restart(self._trace.seconds)
             # ipykernel keeps the cell that output belongs to in context variables.
@@ -87,7 +86,8 @@ class LiveView:
             self._take_marks()
             until = f"Up to cell [{self._cell}]: " if self._cell else ""
             lines = [
-                until + words.summary(trace),
+                until + words.summary(trace, trace.totals()),
+                *warnings(trace),
                 *([] if trace.cards else [why_no_gpu()]),
                 *closing_lines,
             ]
@@ -102,13 +102,6 @@ class LiveView:
     def show_here(self) -> None:
         with self._guarded():
             self._screen.move_here()
-
-    def show_again_if_lost(self) -> None:
-        """A page that was reloaded while the view ran never got its end."""
-        with self._guarded():
-            if self._was_away and self._screen.is_on_another_page():
-                self._screen.move_here("The last view, which ended after the page was reloaded:")
-            self._was_away = False
 
     def close(self) -> None:
         with self._guarded():
@@ -125,14 +118,13 @@ class LiveView:
             news = None if isinstance(self._screen, TextScreen) else bulletin.read()
             pacer.is_watched = news is not None and news.is_watched
             is_away = news is not None and not news.is_watched
-            self._was_away |= is_away
-            pause = trace.pause.label if trace.pause else None
-            is_urgent = pause != self._pause_shown and not is_away
-            if pacer.due(now) or (
-                is_urgent and pacer.affords_news(major=None in (pause, self._pause_shown))
-            ):
+            shown, current = self._alerts_shown, alerts(trace)
+            is_urgent = current != shown and not is_away
+            is_major = len(current) != len(shown)  # and not just another temperature in a pause
+            if pacer.due(now) or (is_urgent and pacer.affords_news(major=is_major)):
                 whole = pacer.is_watched and (not was_watched or now - self._resent >= _RESEND_S)
-                self._resent, self._pause_shown = now if whole else self._resent, pause
+                self._resent = now if whole else self._resent
+                self._alerts_shown = current
                 scene = compose(trace, live=True, gap=pacer.gap)
                 pacer.spend(now, self._context.run(self._screen.update, scene, whole))
 

@@ -5,17 +5,14 @@ from __future__ import annotations
 import re
 import sys
 import uuid
+from collections.abc import Callable
 from typing import Any
 
-from jupyter_gpu.views.answer import marked_up
+from jupyter_gpu.views.answer import Answer, Note
 from jupyter_gpu.views.keeping import Content, Keeper, request
 
 # CUDA's allocator writes this below Python, which a notebook shows in red. A note says it better.
 _ALLOCATOR_WARNING = re.compile(r"\[W\S* \S+ CUDACachingAllocator\.cpp:\d+\] .* with OOM on .*\n")
-_STYLE = (
-    "margin:.3em 0;padding:.4em .8em;max-width:60em;border-left:3px solid #3b82c4;"
-    "background:rgba(59,130,196,.08)"
-)
 
 
 class Notes:
@@ -23,6 +20,7 @@ class Notes:
 
     def __init__(self, shell: Any, keeper: Keeper) -> None:
         self._shell, self._keeper = shell, keeper
+        self.listeners: list[Callable[[str], object]] = []
         self._id = ""
         self._said: list[str] = []
 
@@ -35,6 +33,8 @@ class Notes:
             self._keeper.muted = _ALLOCATOR_WARNING
 
     def say(self, text: str) -> None:
+        for listener in self.listeners:
+            listener(text)
         if not request(self._shell):
             print(f"%%fitbatch: {text}", file=sys.stderr, flush=True)
             return
@@ -48,12 +48,13 @@ class Notes:
             self._said.append(text)
 
 
+def show(shell: Any, answer: Answer) -> None:
+    """Displays it in a notebook. Elsewhere it goes to stderr, and so stays out of a pipe."""
+    if request(shell):
+        shell.display_pub.publish(answer.bundle())
+    else:
+        print(answer, file=sys.stderr, flush=True)
+
+
 def _content(texts: list[str]) -> Content:
-    boxes = "".join(
-        f'<div style="{_STYLE}"><b>%%fitbatch:</b> {marked_up(text)}</div>' for text in texts
-    )
-    data = {
-        "text/plain": "\n".join(f"%%fitbatch: {text}" for text in texts),
-        "text/html": f'<div class="tex2jax_ignore mathjax_ignore">{boxes}</div>',
-    }
-    return Content(data, {})
+    return Content(Answer(*(Note("%%fitbatch", text) for text in texts)).bundle(), {})

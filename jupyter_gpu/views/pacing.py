@@ -5,10 +5,16 @@ message, and later replays them through its rate limit. Past about 3,000 it drop
 output. So a view that is not known to be watched slows down as it ages, and it pays for each
 message, which keeps any view under 2,000 in 24 hours. A small reserve of those pays for news that
 should not wait.
+
+Colab and Kaggle cannot load the server extension that says who watches, so there a view has a
+longest gap instead.
 """
 
 from __future__ import annotations
 
+import math
+
+HOSTED_GAP_S = 4  # with a sample that comes late, the wait is still under 5 s
 _BRISK_UNTIL_S = 90  # an update a second
 _STEADY_UNTIL_S = 240  # an update every two
 _AGE_PER_MESSAGE = 150  # after that, a message buys a wait of this fraction of the view's age
@@ -18,16 +24,19 @@ _S_PER_RESERVED = 1800  # in which it gets one back
 
 
 class Pacer:
-    def __init__(self, interval: float | None) -> None:
+    def __init__(self, interval: float | None, longest_gap: float = math.inf) -> None:
         self.period = min(interval or 1, 1)  # of the samples
         self.is_watched = False
         self._interval = interval
+        self._longest_gap = longest_gap
         self._born = self._last = self._earned_gap = 0.0
         self._reserve = float(_RESERVE)
 
     @property
     def gap(self) -> float:
-        return self._interval or (1 if self.is_watched else self._earned_gap)
+        return self._interval or (
+            1 if self.is_watched else min(self._earned_gap, self._longest_gap)
+        )
 
     def restart(self, now: float) -> None:
         self._born = self._last = now

@@ -19,6 +19,8 @@ from jupyter_gpu.views.scene import (
     NARROW,
     OOM,
     PAUSE,
+    RAM,
+    STRIP,
     TINY,
     TOP,
     WIDTH,
@@ -113,6 +115,8 @@ def _figures(scene: Scene, ink: str = "") -> str:
             _text("100%", 11, busy, "e s u", BUSY),
             _text("100%", 11, "Util.", "e s t", BUSY),
         ]
+    if scene.host:
+        parts += _strip(scene.host, scene.bottom)
     parts.append(_text("", scene.height - 8, scene.status))
     return "".join(parts)
 
@@ -136,6 +140,14 @@ def _small(lane: Lane, middle: int, ink: str) -> Iterator[str]:
     yield _text("100%", middle + 13, lane.figures[1], "e b", BUSY)
 
 
+def _strip(host: Lane, floor: int) -> Iterator[str]:
+    ram, cpu = host.labels
+    yield _text("", floor - 19, ram, "s")
+    yield _text("", floor - 3, host.figures[0], "b", RAM)
+    yield _text("100%", floor - 19, cpu, "e s u")
+    yield _text("100%", floor - 3, host.figures[1], "e u")
+
+
 def _plot(scene: Scene) -> str:
     def x(place: float) -> int:
         return round(place * _SPAN)
@@ -143,15 +155,19 @@ def _plot(scene: Scene) -> str:
     def share(place: float) -> str:
         return f"{place * 100:.3g}%"
 
-    height, bottom = scene.lane_height, scene.floor(len(scene.lanes) - 1)
+    height, bottom = scene.lane_height, scene.bottom
     floors = [scene.floor(place) for place in range(len(scene.lanes))]
     xs, drop = [x(place) for place in scene.x], f" {TOP}V{bottom}"
     grid = "".join(f"M{x(place)}{drop}" for place, _ in scene.ticks)
     if len(floors) == 1:
-        grid += f"M0 {bottom - height // 2}h{_SPAN}"
+        grid += f"M0 {floors[0] - height // 2}h{_SPAN}"
     lanes = list(zip(scene.lanes, floors, strict=True))
+    boxes = [(y, height) for y in floors] + [(bottom, STRIP)] * bool(scene.host)
+    ram = scene.host.memory if scene.host else (None,) * len(xs)
+    last = len(scene.ticks) - 1
+    kept_when_narrow = (0, last) if last % 2 else (0, last // 2, last)
     paths = {
-        'opacity=".08"': "".join(f"M0 {y}h{_SPAN}v-{height}H0z" for y in floors),
+        'opacity=".08"': "".join(f"M0 {y}h{_SPAN}v-{high}H0z" for y, high in boxes),
         f'stroke="{GREY}" opacity=".2"': grid,
         f'fill="{PAUSE}" opacity=".22"': "".join(
             f"M{x(a)}{drop}H{max(x(b), x(a) + 1)}V{TOP}z" for a, b in scene.pauses
@@ -162,6 +178,7 @@ def _plot(scene: Scene) -> str:
         f'stroke="{BUSY}" fill="none"': "".join(
             _curve(xs, lane.busy, y, height, area=False) for lane, y in lanes
         ),
+        f'stroke="{RAM}" fill="none"': _curve(xs, ram, bottom, STRIP, area=False),
         f'stroke="{GREY}" stroke-dasharray="4"': "".join(
             f"M{x(at)}{drop}" for at, _ in scene.cells
         ),
@@ -174,7 +191,7 @@ def _plot(scene: Scene) -> str:
             *(f'<path {style} d="{path}"/>' for style, path in paths.items() if path),
             '</svg><g class="s" text-anchor="middle">',
             *(
-                _text(share(at), bottom + 18, label, "w" if n % 3 else "")
+                _text(share(at), bottom + 18, label, "" if n in kept_when_narrow else "w")
                 for n, (at, label) in enumerate(scene.ticks)
             ),
             *(

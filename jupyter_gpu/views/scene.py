@@ -1,7 +1,7 @@
 """What a live view shows and where, for the chart, the picture and the text to draw alike.
 
 Each card has a lane, with its figures on the left and its curves on the right. Both curves run
-from 0 to 100% of the card.
+from 0 to 100% of the card. A strip below them has the host's RAM.
 """
 
 from __future__ import annotations
@@ -9,20 +9,27 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from jupyter_gpu.monitor.pressure import is_low
 from jupyter_gpu.monitor.readings import Gpu, Host
 from jupyter_gpu.monitor.trace import Trace, join, spread
 from jupyter_gpu.views import words
 
 # Mid-tones, which read on a light and on a dark page: a saved picture cannot know the theme.
 MEMORY, BUSY, OOM, PAUSE, GREY = "#3584e4", "#1a9c6b", "#e5484d", "#d08700", "#7b828c"
+RAM = "#a05bd0"
 
 WIDTH = 880  # at most; px, as are all lengths here
 NARROW, TINY = 800, 540  # below these widths the picture has fewer words
 TOP, BOTTOM, RIGHT, LEFT = 18, 26, 26, 8  # margins around the curves
+STRIP = 30  # the height of the host's
+_GAP = 12  # between lanes
 INTERVALS = 6  # on the time axis
 _MOST_MARKS = 16  # of a kind: more would only blot out the curves
 _LABEL_ROOM = 0.1  # of the time axis
 _STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 21600, 43200)
+
+_HUNG = "The NVIDIA driver is not answering. Check with nvidia-smi."
+_LOW_RAM = "Host RAM is running low. If it runs out, the system kills the kernel."
 
 Curve = tuple[float | None, ...]  # shares from 0 to 1, or None for a gap
 
@@ -44,13 +51,16 @@ class Scene:
     """Places on the time axis run from 0 to 1."""
 
     lanes: tuple[Lane, ...]
+    host: Lane | None  # the strip; None where the host has the only lane
     x: tuple[float, ...]
     ticks: tuple[tuple[float, str], ...]
     ooms: tuple[float, ...]
     cells: tuple[tuple[float, str], ...]
     pauses: tuple[tuple[float, float], ...]
     status: str
-    alert: str  # shown on a line of its own
+    alerts: tuple[str, ...]  # each is shown on a line of its own
+    read_at: str | None  # the time of a live scene's figures
+    gap: float  # seconds until the next one
     cell_labels: tuple[tuple[float, str], ...]
 
     @property
@@ -59,11 +69,16 @@ class Scene:
 
     @property
     def height(self) -> int:
-        return self.floor(len(self.lanes) - 1) + BOTTOM
+        return self.bottom + BOTTOM
+
+    @property
+    def bottom(self) -> int:
+        """How far below the top the time axis lies."""
+        return self.floor(len(self.lanes) - 1) + (_GAP + STRIP if self.host else 0)
 
     def floor(self, lane: int) -> int:
         """How far below the top that lane's zero lies."""
-        return TOP + self.lane_height + lane * (self.lane_height + 12)
+        return TOP + self.lane_height + lane * (self.lane_height + _GAP)
 
     def labels(self) -> list[tuple[float, str, str]]:
         """The place, text and colour of as many marks' labels as do not overlap."""
@@ -87,27 +102,54 @@ def compose(trace: Trace, *, live: bool, gap: float = 0) -> Scene:
     step = _step(max(trace.seconds, 30) if live else trace.seconds)
     span = step * INTERVALS if live else max(trace.seconds, 1e-3)
     ticks = [(n * step / span, words.whole_duration(n * step)) for n in range(int(span / step) + 1)]
+    if len(ticks) == 1:  # it took less than a step
+        ticks.append((1, words.duration(trace.seconds)))
     pauses = trace.pauses + ([(trace.pause.time, trace.seconds)] if trace.pause else [])
     ooms = spread([(at, "") for at in trace.ooms], span, _MOST_MARKS)
     cells = spread(trace.cells, span, _MOST_MARKS)
     status = [words.whole_duration(trace.seconds)] if live else []
-    host_cpu = trace.latest.host.cpu if live else trace.totals().host_cpu
-    if trace.cards and host_cpu is not None:
-        status.append(f"{'' if live else 'mean '}host CPU {host_cpu:.0f}%")
     if gap >= 10:
         status.append(f"next in {words.whole_duration(gap if gap < 60 else round(gap / 60) * 60)}")
-    pause = trace.pause if live else None
+    cards, host = _gpu_lanes(trace, live), _host_lane(trace, live)
     return Scene(
-        lanes=_gpu_lanes(trace, live) or (_host_lane(trace, live),),
+        lanes=cards or (host,),
+        host=host if cards else None,
         x=tuple(point.time / span for point in trace.points),
         ticks=tuple(ticks),
         ooms=tuple(min(at / span, 1) for at, _ in ooms),
         cells=tuple((min(at / span, 1), label) for at, label in cells),
         pauses=tuple((a / span, min(b / span, 1)) for a, b in join(pauses, _MOST_MARKS * 3 // 5)),
         status=" · ".join(status),
-        alert=f"Paused{': ' * bool(pause.label)}{pause.label}" if pause else "",
+        alerts=alerts(trace) if live else (),
+        read_at=words.moment(trace.latest.time) if live else None,
+        gap=gap,
         cell_labels=_cell_labels(trace.cells, span),
     )
+
+
+def alerts(trace: Trace) -> tuple[str, ...]:
+    """What the user should know at once."""
+    found = []
+    if trace.pause:
+        found.append(f"Paused{': ' * bool(trace.pause.label)}{trace.pause.label}")
+    if trace.latest.is_silent:
+        found.append(_HUNG)
+    if _is_short(trace.latest.host.memory_used, trace.latest.host.memory_total):
+        found.append(_LOW_RAM)
+    return tuple(found)
+
+
+def warnings(trace: Trace) -> list[str]:
+    """What remains of the alerts when the view rests."""
+    found = [_HUNG] if trace.latest.is_silent else []
+    peak, total = trace.totals().host_peak, trace.latest.host.memory_total
+    if _is_short(peak, total):
+        found.append(f"Host RAM ran low, with {words.used_of(peak, total)} in use at the peak.")
+    return found
+
+
+def _is_short(used: int | None, total: int | None) -> bool:
+    return used is not None and total is not None and is_low(total - used, total)
 
 
 def _cell_labels(cells: list[tuple[float, str]], span: float) -> tuple[tuple[float, str], ...]:
@@ -178,5 +220,5 @@ def _host_lane(trace: Trace, live: bool) -> Lane:
         shares=(_share(used, host.memory_total), _share(cpu, 100)),
         details="",
         memory=tuple(_share(p.host.memory_used, p.host.memory_total) for p in trace.points),
-        busy=tuple(_share(p.host.cpu, 100) for p in trace.points),
+        busy=() if trace.cards else tuple(_share(p.host.cpu, 100) for p in trace.points),
     )

@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from jupyter_gpu import bulletin
 from jupyter_gpu.monitor.snapshot import on_colab, on_kaggle
 from jupyter_gpu.views import picture
-from jupyter_gpu.views.answer import Alert, Answer, page_link
+from jupyter_gpu.views.answer import Alert, Answer, Aside, page_link
 from jupyter_gpu.views.keeping import Content, Keeper, request
 from jupyter_gpu.views.scene import Scene
 
@@ -34,16 +34,12 @@ class Screen(Protocol):
     def rest(self, final: Scene, lines: Sequence[str]) -> None:
         """Shows what a saved notebook should hold. An `update` may still follow."""
 
-    def is_on_another_page(self) -> bool:
-        """Whether the running cell comes from another page than the one that shows it."""
-        return False
-
     def is_out_of_reach(self) -> bool:
-        """That, or the running cell is the one that showed it, and has thus erased it."""
+        """Whether the running cell comes from another page, or has erased it by running again."""
         return False
 
-    def move_here(self, preface: str = "") -> None:
-        """At rest: goes on in the running cell's output."""
+    def move_here(self) -> None:
+        """At rest: goes on in the running cell's output, and empties the one that it had."""
 
     def close(self) -> None:
         """Gives up the widgets."""
@@ -90,7 +86,8 @@ def _started_by_a_console() -> bool:
 
 
 def as_text(scene: Scene) -> str:
-    status = " · ".join(filter(None, [scene.status, scene.alert]))
+    host = ["host RAM {} · host CPU {}".format(*scene.host.figures)] if scene.host else []
+    status = " · ".join(filter(None, [scene.status, *host, *scene.alerts]))
     rows = []
     for lane in scene.lanes:
         pairs = zip(lane.labels, lane.figures, strict=True)
@@ -121,7 +118,7 @@ class TextScreen(Screen):
             self._write("\n".join(lines))
         self._spoke = False
 
-    def move_here(self, preface: str = "") -> None:
+    def move_here(self) -> None:
         pass
 
     def close(self) -> None:
@@ -165,17 +162,15 @@ class PictureScreen(Screen):
         self._lines, self._scene = lines, final
         self._publish(self._picture(), update=not self._captured)
 
-    def is_on_another_page(self) -> bool:
-        return bool(self._home) and self._home["session"] != request(self._shell).get("session")
-
     def is_out_of_reach(self) -> bool:
+        if self._home and self._home["session"] != request(self._shell).get("session"):
+            return True
         cell = _cell_id(self._shell)
-        return self.is_on_another_page() or (cell is not None and cell == self._home_cell)
+        return cell is not None and cell == self._home_cell
 
-    def move_here(self, preface: str = "") -> None:
+    def move_here(self) -> None:
         if self._home and self._home != request(self._shell):
-            if preface:
-                self._publisher.publish({"text/plain": preface})
+            self._publish(Content({"text/plain": "", "text/html": "<div></div>"}, {}))
             self._id = uuid.uuid4().hex[:16]
             self._moves += 1
             self._appear(self._picture)
@@ -197,14 +192,18 @@ class PictureScreen(Screen):
         """On any thread."""
         scene, lines, drawn = self._scene, self._lines, self._drawn
         if drawn is None or drawn[0] is not scene:
-            below = Answer(*lines) if lines else self._footer(scene)
-            bundle = picture.bundle(scene, below, "\n".join(lines) or as_text(scene))
+            if lines:
+                bundle = picture.bundle(scene, Answer(*lines), "\n".join(lines))
+            else:  # it may be saved, or outlive its kernel, so it says how old it is
+                age = Aside(f"As read on {scene.read_at}")
+                below = Answer(*map(Alert, scene.alerts), age, self._link)
+                bundle = picture.bundle(scene, below, f"{as_text(scene)}\n{age.words}")
             mark = {"view": self._name, "moves": self._moves, "cell": self._home_cell}
             drawn = self._drawn = scene, Content(bundle, {bulletin.OUTPUT_KEY: mark})
         return drawn[1]
 
     def _footer(self, scene: Scene) -> Answer:
-        return Answer(Alert(scene.alert) if scene.alert else None, self._link)
+        return Answer(*map(Alert, scene.alerts), self._link)
 
     def _publish(self, content: Content, *, update: bool = True) -> None:
         self._publisher.publish(*content, transient={"display_id": self._id}, update=update)
@@ -262,7 +261,10 @@ class ChartScreen(PictureScreen):
         if (chart := self._usable_chart()) is None:
             return super()._live()
         self._showing = True
-        hint = "This front end shows no widgets. For a live view, use --view picture."
         scene = self._scene
+        hint = (
+            f"As read on {scene.read_at}. This front end shows no widgets: for a live view, use "
+            "--view picture."
+        )
         bundle = picture.bundle(scene, Answer(hint), f"{as_text(scene)}\n{hint}")
         return Content(bundle | chart.bundle(), self._picture().metadata)

@@ -17,7 +17,8 @@ _HEADER = (
 )
 _MEMORY = 3  # the column with the bar
 _PARTS = 4, 5, 6  # of the memory
-_BY_IMPORTANCE = 0, 1, 3, 7, 2, 8, 9
+_NAME, _SEEN_AS, _TEMPERATURE = 1, 2, 8
+_BY_IMPORTANCE = 0, 1, 3, 7, 8, 9
 _SHADES = (MEMORY, "#99c1f1", GREY)  # tensors, cache, other
 
 
@@ -73,22 +74,28 @@ def _memory(
 
 
 def _html(rows: list[_Row]) -> str:
-    """What matters most comes first, since a narrow window cuts off the right."""
+    """What matters most comes first, since a narrow window cuts off the right.
+
+    To save a column, how this kernel sees a card stands below its name.
+    """
     columns = list(_BY_IMPORTANCE)
     if any(row.cells[_PARTS[0]] != UNKNOWN for row in rows):
         columns += _PARTS
 
     def cell(tag: str, column: int, content: str) -> str:
         side = "right" if column in _PARTS else "left"
-        wraps = "min-width:7em" if column == 1 else "white-space:nowrap"
-        return f'<{tag} style="text-align:{side};{wraps}">{content}</{tag}>'
+        wraps = "min-width:6em" if column == _NAME else "white-space:nowrap"
+        return f'<{tag} style="text-align:{side};padding:.4em;{wraps}">{content}</{tag}>'
 
     def line(row: _Row) -> str:
         contents = [escape(text) for text in row.cells]
+        if row.cells[_SEEN_AS] != UNKNOWN:
+            contents[_NAME] += f'<div style="color:{GREY}">{contents[_SEEN_AS]}</div>'
         contents[_MEMORY] += _bar(row.bar)
         return f"<tr>{''.join(cell('td', n, contents[n]) for n in columns)}</tr>"
 
     titles = list(_HEADER)
+    titles[_TEMPERATURE] = "Temp."
     for column, shade in zip(_PARTS, _SHADES, strict=True):
         titles[column] = f'<span style="color:{shade}">■</span> {titles[column]}'
     head = "".join(cell("th", column, titles[column]) for column in columns)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
+
 from jupyter_gpu.monitor.readings import Gpu
-from jupyter_gpu.monitor.trace import Trace
+from jupyter_gpu.monitor.trace import Totals, Trace
 from jupyter_gpu.units import format_bytes
 
 UNKNOWN = "–"
@@ -41,6 +43,11 @@ def whole_duration(seconds: float) -> str:
     return " ".join(f"{n} {unit}" for n, unit in parts[first : first + 2] if n) or "0 s"
 
 
+def moment(when: float) -> str:
+    """`7 Mar 03:12:45 UTC`. It names the zone, since the kernel's may not be the reader's."""
+    return time.strftime("%d %b %H:%M:%S %Z", time.localtime(when)).lstrip("0")
+
+
 def energy(joules: float) -> str:
     watt_hours = joules / 3600
     if watt_hours >= 1000:
@@ -53,9 +60,8 @@ def short_name(gpu: Gpu) -> str:
     return name if gpu.usable is gpu else f"{name} (MIG slice)"
 
 
-def summary(trace: Trace) -> str:
+def summary(trace: Trace, totals: Totals) -> str:
     """The line that ends a view. It leaves out what is not known."""
-    totals = trace.totals()
     parts = [duration(totals.seconds)]
     if totals.peaks:
         index = max(totals.peaks, key=totals.peaks.__getitem__)

@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import time
+from datetime import datetime
 
 import pytest
 
@@ -142,10 +143,13 @@ def test_which_cell_did_that(kernel, nvml, tmp_path):
         table = list(csv.DictReader(file))
     assert list(table[0]) == list(samples[0]) == kernel.value("list(jupyter_gpu.history())")
     assert list(samples[0]) == [
-        *("time", "cell", "gpu", "name", "uuid", "memory_used", "memory_total", "kernel_tensors"),
-        *("kernel_cache", "utilization", "temperature", "power", "host_cpu", "host_memory_used"),
-        "samples",
+        *("time", "elapsed", "cell", "gpu", "name", "uuid", "memory_used", "memory_total"),
+        *("kernel_tensors", "kernel_cache", "utilization", "temperature", "power", "host_cpu"),
+        *("host_memory_used", "samples"),
     ]
+    times = [datetime.fromisoformat(row["time"]).timestamp() for row in table]
+    elapsed = [float(row["elapsed"]) for row in table]
+    assert elapsed == pytest.approx([each - times[0] for each in times], abs=0.002)
     assert {s["cell"] for s in samples if s["memory_used"] == 5 * 2**30} == {3}
     assert (table[0]["kernel_tensors"], samples[0]["kernel_tensors"]) == ("", None)
     assert kernel.value("int(jupyter_gpu.history().memory_used.max())") == 5 * 2**30
@@ -318,7 +322,7 @@ def test_without_a_gpu_every_question_still_gets_an_answer(start_kernel, nvml):
 
 
 def test_tab_and_the_manual_know_every_subcommand(kernel):
-    names = ["cells", "export", "free", "ps", "scale", "use", "vars"]
+    names = ["cells", "export", "free", "ps", "runs", "scale", "use", "vars"]
     assert set(names) <= set(kernel.complete("%gpu "))
     assert "scale" in kernel.complete("%gpu sc")
     assert "auto" in kernel.complete("%gpu use a")
@@ -337,6 +341,10 @@ def test_lines_as_people_type_them(kernel, nvml, tmp_path):
     for line in ("{path}", "$path", "'{path}'  # a comment", "{str(path) + ''}"):
         kernel.run(f"%gpu export {line}")
         path.unlink()
+    for name in ("my run.csv", "run 2 b,  final.csv"):
+        kernel.run(f"%gpu export {tmp_path}/{name}")
+        (tmp_path / name).unlink()
+    assert_refused(kernel, "%gpu export a.csv b.csv", "one file at a time")
     for line in ("help", "--help", "-h"):
         assert "%gpu scale [--inference]" in kernel.run(f"%gpu {line}").text
     for line in ("help use", "use --help"):

@@ -102,12 +102,6 @@ def drawing(output):
     return base64.b64decode(output.locator(PICTURE).get_attribute("src").split(",")[1]).decode()
 
 
-def reload(notebook):
-    notebook.page.on("dialog", lambda dialog: dialog.accept())
-    notebook.page.reload()
-    notebook.wait_for_kernel(status="")
-
-
 def expect_line_to_rise(output, card):
     def height():
         points = re.findall(
@@ -152,7 +146,7 @@ def test_watch_draws_above_while_a_later_cell_runs(tab, server, card, gate, app)
     expect_picture(notebook.output(1))
 
     notebook.save()
-    reload(notebook)
+    notebook.reload()
     for _ in range(2):  # the second run erases the output that the view has moved to
         gate.unlink()
         notebook.start(2)
@@ -162,11 +156,12 @@ def test_watch_draws_above_while_a_later_cell_runs(tab, server, card, gate, app)
         notebook.finish()
         expect_picture(notebook.output(2))
     before, after = (cell.outputs[0].data["text/plain"] for cell in notebook.save().cells[1:3])
-    assert "went on in another cell" in before and after.startswith("Up to cell [5]: ")
+    assert "ended when the page was reloaded" in before and after.startswith("Up to cell [5]: ")
     for index, code in enumerate(["pass", "%gpu watch --stop"], 3):
         notebook.append(code)
         notebook.run(index)
-    expect(notebook.output(2)).to_contain_text("Up to cell [7]")
+    expect(notebook.output(4)).to_contain_text("Up to cell [7]")
+    expect(notebook.output(2).locator(PICTURE)).to_have_count(0)
     assert "[5–7]" in drawing(notebook.output(4)) or "[6–7]" in drawing(notebook.output(4))
     expect_picture(notebook.output(4))
     notebook.shut_down()
@@ -310,7 +305,7 @@ def test_eight_cards_in_a_narrow_window(tab, server, card, gate, app):
         assert box["width"] < 700 and box["height"] > 400
         if app == "lab":
             notebook.command("application:toggle-left-area")
-        heading = notebook.output(1).get_by_role("columnheader", name="Utilization")
+        heading = notebook.output(1).get_by_role("columnheader", name="Power")
         expect(heading).to_be_in_viewport(ratio=1)
         notebook.shut_down()
     finally:

@@ -176,6 +176,44 @@ def test_faults_in_the_monitor_never_break_the_cell(kernel, nvml, gate):
     assert kernel.run("%%gpu\n'still fine'").result == "'still fine'"
 
 
+def test_a_driver_that_hangs_is_marked_and_ends_a_shown_pause(kernel, nvml, gate):
+    nvml.set(temperature_c=91)
+    run = kernel.start(f"%%gpu --max-temp 80\n{WAIT.format(str(gate))}")
+    kernel.read_until(run, sent("Paused: GPU 0"))
+    nvml.hang()
+    kernel.read_until(run, sent("driver is not answering"))
+    assert not sent("Paused")(run)
+    assert "GPU 0 · not answering" in texts(run.displays[0])
+    nvml.set(temperature_c=44)
+    nvml.hang(False)
+    kernel.read_until(run, lambda run: sent("44 °C")(run) and not sent("not answering")(run))
+    gate.touch()
+    assert "not answering" not in kernel.finish(run).text
+
+
+def test_a_picture_has_the_host_s_ram_and_a_live_one_its_time(kernel):
+    run = kernel.run("%%gpu\npass")
+    live, final = run.of("display_data")[0]["data"], run.displays[0]
+    for text in live.values():
+        assert re.search(r"As read on \d+ \w+ \d\d:\d\d:\d\d", text)
+    assert "As read" not in final["text/html"]
+    assert "Host RAM" in texts(live) and "Peak host RAM" in texts(final)
+
+
+def test_a_cell_magic_that_is_misplaced_or_has_one_percent_gets_help(kernel):
+    run = kernel.run("#@title Train\n\n  # for long\n%%gpu\n1 / 0", check=False)
+    assert "peak memory" in run.text and "----> 5 1 / 0" in run.traceback
+    run = kernel.run("print('ran')\n%%fitbatch\npass", check=False)
+    assert (
+        run.text == "UsageError: %%fitbatch must come before the cell's code: move it to the top.\n"
+    )
+    for name in ("gpu", "fitbatch"):
+        run = kernel.run(f"# train\n%{name}\n6 * 7")
+        assert run.result == "42" and f"write `%%{name}`" in run.text
+        assert "With one %" not in kernel.run(f"%{name}\n%pwd").text
+    assert "write %%gpu" in kernel.run("%gpu --view text\npass", check=False).stderr
+
+
 def test_only_this_kernels_cards_are_shown_and_their_names_stay_text(start_kernel, nvml):
     nvml.load("t4", copies=4).set(2, name="<i>&\x07T4")
     visible = ",".join(nvml.gpus[index]["uuid"] for index in (1, 2))
@@ -255,7 +293,9 @@ def test_watch_follows_cells_and_is_silent_between_them(kernel, nvml, gate):
         assert last["transient"] == shown["transient"]
         assert WIDGET not in last["data"]
         assert f"[{run.reply['execution_count']}]" in texts(last["data"])
-    (final,) = kernel.run("%gpu watch --stop").of("display_data")
+    stop = kernel.run("%gpu watch --stop")
+    (final,) = stop.of("display_data")
+    assert sum("<img" in bundle["text/html"] for bundle in stop.displays) == 1
     assert "peak memory 4.0 / 15.0 GiB" in final["data"]["text/plain"]
     assert not kernel.run("pass").displays
     assert kernel.run("%gpu watch --stop").stdout == "Nothing is being watched.\n"

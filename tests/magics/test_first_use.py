@@ -8,7 +8,7 @@ from tests.support.kernel import Run
 
 pytestmark = pytest.mark.card
 
-HINT = "jupyter_gpu: tensors hold"
+HINT = "jupyter_gpu: Put `%%fitbatch` on the cell's first line"
 MICRO_BATCHES = r"batch \d+ as (\d+) ×"
 
 RESNET = """
@@ -81,9 +81,11 @@ def test_after_the_hint_it_trains_as_in_a_fresh_kernel(start_cuda_kernel, setup,
     assert failed.reply["ename"] == "OutOfMemoryError"
     kinds = [message["msg_type"] for message in failed.messages]
     after = Run(failed.id, failed.messages[kinds.index("error") :])
-    (line,) = (line for line in after.stderr.splitlines() if "jupyter_gpu" in line)
-    assert re.match(rf"{HINT} \d+ MiB on cuda:0 \([\d.]+ MiB in the failed step", line)
-    assert "%%fitbatch" in line and "%gpu free" in line
+    (note,) = after.displays
+    text = note["text/plain"]
+    assert text.startswith(HINT) and "%gpu free" in text and "jupyter_gpu" not in failed.stderr
+    assert re.search(r"Tensors hold \d+ MiB on cuda:0 \([\d.]+ MiB in the failed step", text)
+    assert "<code>%%fitbatch</code>" in note["text/html"]
 
     report = fitted(kernel, cell)
     assert fresh.finish(training).ok, training.stderr
@@ -96,20 +98,20 @@ def test_the_hint_is_for_unexplained_ooms_on_the_gpu_and_can_be_turned_off(start
     kernel = start_cuda_kernel()
     kernel.run("kept = torch.empty(2**24, device='cuda')")
     oom = "torch.empty(2**40, device='cuda')"
-    assert "64.0 MiB on cuda:0 (64.0 MiB in `kept`)." in kernel.run(oom, check=False).stderr
-    assert kernel.run(f"%%gpu --view text\n{oom}", check=False).stderr.count(HINT) == 1
+    assert "64.0 MiB on cuda:0 (64.0 MiB in `kept`)." in kernel.run(oom, check=False).text
+    assert kernel.run(f"%%gpu --view text\n{oom}", check=False).text.count(HINT) == 1
     for cell in ("1 / 0", "kept + torch.ones(2)", "torch.empty(2**50)", f"%%fitbatch\n{oom}"):
         run = kernel.run(cell, check=False)
         assert not run.ok and HINT not in run.text
     kernel.run("%config JupyterGPU.oom_hint = False")
-    assert "jupyter_gpu" not in kernel.run(oom, check=False).stderr
+    assert "jupyter_gpu" not in kernel.run(oom, check=False).text
 
 
 @pytest.mark.parametrize("typo", [False, True], ids=["at_once", "after_a_typo"])
 def test_the_graph_that_the_failed_loop_left_in_its_variables_is_freed(start_cuda_kernel, typo):
     kernel = start_cuda_kernel()
     kernel.run(MLP + "card.resize(170 << 20)")
-    assert HINT in kernel.run(LOOP, check=False).stderr
+    assert HINT in kernel.run(LOOP, check=False).text
     assert kernel.value("torch.cuda.memory_allocated()") > 128 << 20
     if typo:
         assert not kernel.run("%%fitbatch --exakt" + LOOP, check=False).ok

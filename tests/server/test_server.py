@@ -18,7 +18,10 @@ from tests.support.browser import NotebookPage, Server
 from tests.support.fake_nvml import GPU_IS_LOST, FakeNvml
 from tests.support.kernel import ROOT, wait_until
 
-ROUTES = ["jupyter-gpu", "jupyter-gpu/api/gpus", "jupyter-gpu/api/overview"]
+ROUTES = [
+    "jupyter-gpu",
+    *(f"jupyter-gpu/api/{n}" for n in ("gpus", "overview", "day", "notebooks")),
+]
 MARKUP = "<img src=x onerror=window.hit=1>"
 PATIENT = {"timeout": 60_000}
 
@@ -114,6 +117,16 @@ def test_routes_are_read_only_and_need_a_login_and_authorization(server, folder,
         denial.unlink()
 
 
+def test_runs_are_only_for_who_may_read_the_notebooks(server, folder):
+    denial = folder / "deny-read-contents"
+    denial.touch()
+    try:
+        assert request(server, "jupyter-gpu/api/notebooks")[0] == 403
+        assert request(server, "jupyter-gpu/api/gpus")[0] == 200
+    finally:
+        denial.unlink()
+
+
 def test_a_notebook_whose_output_has_null_metadata_is_saved(server):
     output = {"output_type": "display_data", "data": {"text/plain": "kept"}, "metadata": None}
     cell = {"cell_type": "code", "id": "a", "source": "", "metadata": {}, "execution_count": 1}
@@ -142,6 +155,7 @@ def test_a_driver_that_hangs_does_not_block_the_server(server, cards):
             while wait(asking, timeout=0.2).not_done:
                 assert request(server, "api/status")[0] == 200
             assert not any(future.exception() for future in asking)
+        assert request(server, "jupyter-gpu/api/notebooks")[0] == 200
         assert "not answering" in request(server, "jupyter-gpu/api/gpus")[1]
         assert request(server, "api/status")[0] == 200
     finally:
@@ -156,6 +170,10 @@ def test_the_wheel_enables_the_extension_and_holds_the_page(tmp_path):
         names = wheel.namelist()
         [config] = [name for name in names if "/data/etc/jupyter/jupyter_server_config.d/" in name]
         enabled = json.loads(wheel.read(config))["ServerApp"]["jpserver_extensions"]
+        gauge = next(name for name in names if name.endswith("/jupyter-gpu/package.json"))
+        entry = json.loads(wheel.read(gauge))["jupyterlab"]["_build"]["load"]
+    assert "/data/share/jupyter/labextensions/" in gauge
+    assert gauge.replace("package.json", entry) in names
     assert enabled == {"jupyter_gpu.server": True}
     assert {f"jupyter_gpu/server/page.{kind}" for kind in ("html", "css", "js")} <= set(names)
 
@@ -188,7 +206,7 @@ def test_the_page_is_live_during_a_busy_cell(server, cards, tab, app):
         cards.set(1, utilization_percent=93, used_mib=4096)
         expect(card.locator("dd").first).to_have_text("4.0 GiB / 24.0 GiB", **PATIENT)
         assert re.search(
-            r" 100(h0)?L[\d.]+ 7\b", card.locator("path.utilization").get_attribute("d")
+            r" 100(h0)?L[\d.]+ 7\b", card.locator(".recent path.utilization").get_attribute("d")
         )
 
         renamed = f"{app} {MARKUP}.ipynb"

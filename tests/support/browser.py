@@ -13,7 +13,7 @@ from pathlib import Path
 import nbformat
 from playwright.sync_api import TimeoutError as PageTimeout
 
-from tests.support.kernel import PATIENCE_S, isolated_env, wait_until
+from tests.support.kernel import PATIENCE_S, ROOT, isolated_env, wait_until
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -25,15 +25,21 @@ def launch(playwright):
 
 
 class Server:
-    """Serves both JupyterLab and Notebook. `url` ends with a slash."""
+    """Serves both JupyterLab and Notebook. `url` ends with a slash.
+
+    A later one in the same folder is that server after a restart.
+    """
 
     def __init__(self, folder: Path, env: dict[str, str], *options: str, theme="Light") -> None:
         self.root = folder / "notebooks"
-        self.root.mkdir(parents=True)
+        self.root.mkdir(parents=True, exist_ok=True)
         self.token = secrets.token_hex(16)
         self.log = folder / "server.log"
         settings = folder / "config/lab/user-settings/@jupyterlab/apputils-extension"
-        settings.mkdir(parents=True)
+        settings.mkdir(parents=True, exist_ok=True)
+        # This tree's gauge, ahead of the copy that was made when the package was installed.
+        gauge = folder / "data/labextensions/jupyter-gpu"
+        shutil.copytree(ROOT / "jupyter_gpu/labextension/built", gauge, dirs_exist_ok=True)
         (settings / "themes.jupyterlab-settings").write_text(f'{{"theme": "JupyterLab {theme}"}}')
         (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
         command = [
@@ -102,6 +108,11 @@ class NotebookPage:
             f"{kernel}?.status.startsWith('{status}') && {kernel}.connectionStatus === 'connected'",
             timeout=seconds * 1000,
         )
+
+    def reload(self) -> None:
+        self.page.once("dialog", lambda dialog: dialog.accept())
+        self.page.reload()
+        self.wait_for_kernel(status="")
 
     def cell(self, index: int):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)

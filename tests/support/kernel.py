@@ -190,6 +190,10 @@ class Kernel:
     def complete(self, code: str) -> list[str]:
         return self.client.complete(code, reply=True, timeout=PATIENCE_S)["content"]["matches"]
 
+    @property
+    def pid(self) -> int:
+        return self.manager.provisioner.pid
+
     def interrupt(self) -> None:
         self.manager.interrupt_kernel()
 
