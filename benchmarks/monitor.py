@@ -1,6 +1,7 @@
 """What monitoring costs: `python -m benchmarks.monitor`.
 
 Each row is a real kernel whose cell sleeps, so the CPU time of the whole process is the monitor's.
+That includes the record of runs and the watch on the host's RAM.
 It reads the real driver with --real, and the tests' stand-in for NVML otherwise.
 """
 
@@ -37,6 +38,7 @@ ROWS = [
     ("plain cell", "", 1),
     ("chart at 1 Hz", "%%gpu --view chart --interval 1", 1),
     ("picture at 1 Hz", "%%gpu --view picture --interval 1", 1),
+    ("picture at 1 Hz, 8 GPUs", "%%gpu --view picture --interval 1", 8),
     ("chart at 1 Hz, 8 GPUs", "%%gpu --view chart --interval 1", 8),
 ]
 

@@ -61,8 +61,12 @@ class RamGuard:
         if sys.platform != "linux" or not is_main or not callable(self._previous):
             return
         self._before = self._measure({})
-        self._least_own = resident()
-        self._started_before = _held_by_children()
+        try:
+            self._least_own = resident()
+            self._started_before = _held_by_children()
+        except Exception:
+            _log.debug("The cell runs without a guard", exc_info=True)
+            return
         signal.signal(signal.SIGINT, self._on_signal)
         self._is_active = True
         self._cleanup.callback(self._restore_handler)

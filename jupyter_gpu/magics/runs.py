@@ -19,6 +19,7 @@ from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.magics.options import Parser, count
 from jupyter_gpu.magics.wrapping import inside_a_cell
 from jupyter_gpu.monitor import clock
+from jupyter_gpu.monitor.snapshot import on_colab, on_kaggle
 from jupyter_gpu.oom import is_out_of_memory
 from jupyter_gpu.runs.endings import ending
 from jupyter_gpu.runs.following import SHORTEST_RUN_S, OpenRun
@@ -171,8 +172,10 @@ def _show_one(which: int | str) -> None:
 
 
 def _notebook() -> str | None:
-    path = bulletin.notebook()
-    return path and clipped(path, 4096)
+    if path := bulletin.notebook():
+        return clipped(path, 4096)
+    # There a machine serves one notebook, whose name the kernel may not be told.
+    return "Kaggle" if on_kaggle() else "Colab" if on_colab() else None
 
 
 def _kernel() -> str | None:

@@ -89,11 +89,15 @@ class PressureWatch:
                     recent.clear()
                     wait = _SHORTEST_WAIT_S  # most cells are over by then
                     continue
-            if (ram := meter.read()) is None:
+            try:
+                ram, own = meter.read(), resident()
+            except OSError:  # as when the process has run out of file descriptors
+                ram = None
+            if ram is None:
                 wait = _LONGEST_WAIT_S
                 continue
             growth = _growth(recent, ram.room)
-            self._tell(Pressure(clock.now(), ram.used, ram.total, ram.room, growth, resident()))
+            self._tell(Pressure(clock.now(), ram.used, ram.total, ram.room, growth, own))
             wait = min(max(ram.room / _FASTEST_GROWTH / 2, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
 
     def _tell(self, pressure: Pressure) -> None:

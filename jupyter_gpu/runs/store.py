@@ -40,16 +40,16 @@ def prune(connection: sqlite3.Connection) -> None:
         pass
 
 
-def latest(database: Database, *, most: int = -1, since: float = 0) -> list[Run]:
-    """Newest first. `since` is about their end."""
+def latest(database: Database, *, most: int = -1) -> list[Run]:
+    """By their end or their last sign of life, latest first."""
     with database.reading() as connection:
-        return _select(connection, "seen >= ? ORDER BY number DESC LIMIT ?", since, most)
+        return _select(connection, "ORDER BY seen DESC LIMIT ?", most)
 
 
 def find(database: Database, number: int) -> tuple[Run, bytes | None] | None:
     """A run with its packed curves."""
     with database.reading() as connection:
-        for run in _select(connection, "number = ?", number):
+        for run in _select(connection, "WHERE number = ?", number):
             row = connection.execute("SELECT curves FROM runs WHERE number = ?", (number,))
             return run, row.fetchone()[0]
     return None
@@ -57,7 +57,7 @@ def find(database: Database, number: int) -> tuple[Run, bytes | None] | None:
 
 def take_untold_deaths(database: Database, notebook: str | None, kernel: str | None) -> list[Run]:
     """The runs that died in this notebook or under this kernel's name. Each is given once."""
-    untold = "NOT has_ended AND NOT was_told AND (notebook = ? OR kernel = ?) ORDER BY number"
+    untold = "WHERE NOT has_ended AND NOT was_told AND (notebook = ? OR kernel = ?) ORDER BY seen"
     with database.reading() as connection:
         dead = [run for run in _select(connection, untold, notebook, kernel) if run.state == "died"]
     if dead:
@@ -68,9 +68,9 @@ def take_untold_deaths(database: Database, notebook: str | None, kernel: str | N
     return dead
 
 
-def _select(connection: sqlite3.Connection, condition: str, *values: object) -> list[Run]:
+def _select(connection: sqlite3.Connection, clauses: str, *values: object) -> list[Run]:
     """Judges within the transaction, during which no run can write its end and then exit."""
-    rows = connection.execute(f"SELECT facts, number FROM runs WHERE {condition}", values)
+    rows = connection.execute(f"SELECT facts, number FROM runs {clauses}", values)
     return [_judged(Run.from_json(facts, number)) for facts, number in rows]
 
 

@@ -49,14 +49,16 @@ function writeAll(element, texts) {
 function duration(ms) {
   const minutes = Math.floor(ms / MINUTE_MS);
   if (minutes < 1) return `${Math.max(0, Math.round(ms / 1000))} s`;
+  if (ms >= 2 * DAY_MS) return `${Math.floor(ms / DAY_MS)} days`;
   return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
-// In the reader's time zone, with the weekday unless it is today.
+// In the reader's time zone, with the date unless it is today.
 function clockTime(seconds) {
   const then = new Date(seconds * 1000);
   const isToday = then.toDateString() === new Date(serverNow()).toDateString();
-  return then.toLocaleString([], { weekday: isToday ? undefined : "short", hour: "numeric", minute: "2-digit" });
+  const date = isToday ? {} : { month: "short", day: "numeric" };
+  return then.toLocaleString([], { ...date, hour: "numeric", minute: "2-digit" });
 }
 
 // Each item has a key, and stays the same element for as long as its key is there.

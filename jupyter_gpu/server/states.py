@@ -16,6 +16,7 @@ from jupyter_gpu.views import words
 from jupyter_gpu.views.runs import details
 
 _DAY_S = 86400
+_MOST_READ = 300
 _MOST_RUNS = 10  # of a notebook
 _ORDER = "died", "failed", "paused", "running", "interrupted", "finished", "idle"
 
@@ -23,13 +24,17 @@ _ORDER = "died", "failed", "paused", "running", "interrupted", "finished", "idle
 def read(kernels: Iterable[Kernel], root: str) -> dict[str, object]:
     """The notebooks with a kernel, and those under `root` that ran something in the last day."""
     try:
-        runs, problem = store.latest(Database(), since=clock.now() - _DAY_S), None
+        runs, problem = store.latest(Database(), most=_MOST_READ), None
     except RecordError as error:
         runs, problem = [], f"The record cannot be read. {error}"
     open_ones = {kernel.notebook: kernel for kernel in kernels if kernel.notebook}
     by_path: defaultdict[str, list[Run]] = defaultdict(list, {path: [] for path in open_ones})
     for run in runs:
-        if path := _path(run, open_ones, root):
+        path = _path(run, open_ones, root)
+        kernel = open_ones.get(path or "")
+        # What its kernel ran on Friday is still a notebook's state on Monday.
+        is_of_its_kernel = kernel and kernel.name == Path(run.kernel or "").name
+        if path and (is_of_its_kernel or clock.now() - run.seen < _DAY_S):
             by_path[path].append(run)
     notebooks = [_notebook(path, own, open_ones.get(path)) for path, own in by_path.items()]
     notebooks.sort(key=lambda each: (_ORDER.index(str(each["state"])), str(each["path"])))

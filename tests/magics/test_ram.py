@@ -61,7 +61,7 @@ def test_a_cell_is_stopped_before_it_is_killed_and_told_what_grew(kernel, cell, 
     run = kernel.run(f"%%fitbatch\n{cell}", check=False)
     assert run.reply["ename"] == "MemoryError"
     assert re.search(f"1.0 GiB of RAM left.*What grew: {grew}", run.reply["evalue"])
-    assert "jupyter_gpu" not in run.traceback
+    assert "ram_guard" not in run.traceback
 
 
 def test_a_cell_that_is_run_again_over_its_last_results_is_stopped_again(kernel):

@@ -61,7 +61,7 @@ def test_a_run_is_a_cell_of_three_seconds_and_is_shown_with_its_picture(start, n
 
 def test_each_state_is_recorded_and_the_user_s_text_stays_text(start, nvml, database):
     kernel = start(MARKUP.replace("/", ""))
-    body = f"text = {MARKUP!r}\ndef fail(): raise ValueError(text + chr(0xD800) * 0)\n"
+    body = f"text = {MARKUP!r}\ndef fail(): raise ValueError(text)\n"
     kernel.run(f"%%gpu\n{body}time.sleep(0.4)\nfail()", check=False)
     for command in ("%gpu runs", "%gpu runs 1"):
         (shown,) = kernel.run(command).displays
@@ -109,6 +109,21 @@ def test_a_killed_kernel_is_told_of_once_in_its_own_notebook(start, nvml, databa
     kernel = start(load=False, IPYTHONDIR=str(tmp_path))
     assert "Likely cause: GPU 0 had stopped answering" in kernel.run("pass").text
     assert kernel.run("pass").text == ""
+
+
+@pytest.mark.parametrize("on_colab", [False, True], ids=["restarted", "colab"])
+def test_a_kernel_without_a_notebook_s_name_is_told_too(start, database, on_colab):
+    env = {"JPY_SESSION_NAME": "", **({"COLAB_RELEASE_TAG": "1"} if on_colab else {})}
+    kernel = start(**env)
+    kernel.start(FOREVER)
+    wait_for_state(database, "running")
+    os.kill(kernel.pid, signal.SIGKILL)
+    if on_colab:
+        kernel = start(load=False, **env)
+    else:
+        kernel.manager.restart_kernel(now=True)
+        kernel.client.wait_for_ready(timeout=60)
+    assert "Cell [3] died" in kernel.run("%load_ext jupyter_gpu").text
 
 
 def test_a_kernel_that_is_shut_down_in_mid_cell_has_not_died(start, database):
