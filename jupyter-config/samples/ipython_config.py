@@ -8,3 +8,4 @@ c.InteractiveShellApp.extensions.append("jupyter_gpu")
 # c.JupyterGPU.view = "picture"
 # c.JupyterGPU.interval = 5
 # c.JupyterGPU.fitbatch = True
+# c.JupyterGPU.record_runs = False

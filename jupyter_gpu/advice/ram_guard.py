@@ -122,8 +122,8 @@ class RamGuard:
         return (
             f"the cell was stopped with {format_bytes(ram.room)} of the host's "
             f"{format_bytes(ram.total)} of RAM left, before the system would kill the kernel. "
-            f"What grew: {'; '.join(grown)}. Your variables are still there. Delete what you do "
-            "not need with %gpu free NAME, and keep less in each step."
+            f"What grew: {'; '.join(grown)}. The notebook's variables are still there. Delete what "
+            "you do not need with %gpu free NAME, and keep less in each step."
         )
 
     def _grown_variables(self, frame: FrameType | None, total: int) -> list[str]:

@@ -112,7 +112,7 @@ function pointsOf(minutes, length) {
   return [...groups].map(([place, rows]) => {
     const [sizes, loads] = [1, 2].map((column) => rows.map((row) => row[column]).filter((value) => value != null));
     return {
-      time: (place + 0.5) * length * MINUTE_MS,
+      time: Math.min((place + 0.5) * length * MINUTE_MS, serverNow() - PERIOD_MS), // the last is not over
       reach: 1.5 * length * MINUTE_MS,
       memory: sizes.length ? Math.max(...sizes) : null,
       utilization: loads.length ? loads.reduce((a, b) => a + b) / loads.length : null,

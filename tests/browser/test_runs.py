@@ -38,13 +38,11 @@ magics._loaded[get_ipython()].notes.say("A batch of 64 runs as 4 micro-batches o
 train({gate!r})
 raise ValueError("{markup}")"""
 EARLY = "clock.now = lambda: time.time() - 120"
-# Headless Chromium has nowhere to show a notification.
+# Headless Chromium has nowhere to show a notification, so the page lists those that it makes.
 NOTIFICATIONS = """
 window.notified = [];
-window.Notification = class {
-    static permission = "default";
-    static async requestPermission() { return this.permission = "granted"; }
-    constructor(title, options) { notified.push(`${title}\\n${options.body}`); }
+window.Notification = class extends Notification {
+    constructor(...parts) { super(...parts); notified.push(`${this.title}\\n${this.body}`); }
 };
 """
 
@@ -91,6 +89,7 @@ def test_a_run_goes_on_through_a_reload_and_fails_and_the_next_is_killed(
     gate, name = tmp_path / "gate", f"{app} <b>.ipynb"
     fails = FAILS.format(gate=str(gate), markup=MARKUP)
     cells = [LOAD, EARLY, fails.replace("\n", "\nclock.now = time.time\n", 1), "pass"]
+    tab.context.grant_permissions(["notifications"])
     tab.add_init_script(NOTIFICATIONS)
     notebook = NotebookPage(tab, server, server.write([*cells, "%%gpu\ntrain('')"], name), app)
     if app == "lab":

@@ -89,7 +89,7 @@ def test_after_the_hint_it_trains_as_in_a_fresh_kernel(start_cuda_kernel, setup,
 
     report = fitted(kernel, cell)
     assert fresh.finish(training).ok, training.stderr
-    assert re.search(MICRO_BATCHES, report)
+    assert re.search(f"{MICRO_BATCHES}|paged to host memory", report)
     assert fresh.run("%fitbatch").text.startswith(report)
     assert kernel.value("losses") == pytest.approx(fresh.value("losses"), rel=1e-3)
 

@@ -13,6 +13,9 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from jupyter_gpu.monitor.readings import Gpu, Host, Sample
+from jupyter_gpu.runs import minutes
+from jupyter_gpu.runs.database import Database
 from tests.support import browser, fake_nvml
 from tests.support import card as simulated
 from tests.support.kernel import ROOT
@@ -64,6 +67,13 @@ def train_one_epoch(model, loader):
 """
 )
 
+PAGE_SETUP = """%load_ext jupyter_gpu
+import os, time
+def train(epochs):
+    time.sleep(epochs)
+    return {}
+os.getpid()"""
+
 # The file, the theme, the machine, its number of cards, and whether %%fitbatch has to step in.
 SHOTS = [
     ("fitbatch.png", "Light", "t4", 1, True),
@@ -114,9 +124,48 @@ def take(
         server.close()
 
 
+def take_page(chromium, folder: Path) -> None:
+    """After a scripted night, with one real cell that fails and one that goes on."""
+    card = fake_nvml.FakeNvml(fake_nvml.build(folder), folder).load("t4", 2)
+    record, now = Database(folder / "data/jupyter_gpu/runs.sqlite"), time.time()
+    for ago in (*range(840, 15, -5), *range(15, 0, -1)):
+        gpus = []
+        for index, gpu in enumerate(card.gpus):
+            is_busy = ago < 700 - 300 * index and (index or ago > 200)
+            used = 5 if ago >= 700 - 300 * index else 70 - 20 * index
+            load = random.randint(82, 97) * is_busy
+            gpus.append(Gpu(index, None, gpu["uuid"], used, 100, utilization=load))
+        host = Host(random.randint(30, 45), 20 + 15 * (ago < 700), 100)
+        minutes.add(record, Sample(now - ago * 60, tuple(gpus), host))
+    server = browser.Server(folder, card.env)
+    try:
+        context = chromium.new_context(viewport={"width": 1100, "height": 700})
+        cells = {
+            "finetune.ipynb": "metrics = train(epochs=4)\nmetrics['eval_loss']",
+            "pretrain.ipynb": "train(epochs=600)",
+        }
+        for index, (name, cell) in enumerate(cells.items()):
+            path = server.write([PAGE_SETUP, cell], name)
+            notebook = browser.NotebookPage(context.new_page(), server, path)
+            notebook.run(0)
+            pid = int(notebook.output(0).inner_text().split()[-1])
+            used = 10752 - 3072 * index
+            process = {"pid": pid, "type": "C", "used_mib": used}
+            card.set(index, used_mib=used, utilization_percent=91 * index, processes=[process])
+            notebook.start(1)
+        page = context.new_page()
+        page.goto(f"{server.url}jupyter-gpu")
+        page.wait_for_timeout(10_000)
+        page.screenshot(path=ROOT / "docs/images/page.png", full_page=True)
+    finally:
+        server.close()
+
+
 if __name__ == "__main__":
     with sync_playwright() as playwright:
         chromium = browser.launch(playwright)
         for shot in SHOTS:
             with tempfile.TemporaryDirectory() as folder:
                 take(chromium, Path(folder), *shot)
+        with tempfile.TemporaryDirectory() as folder:
+            take_page(chromium, Path(folder))
