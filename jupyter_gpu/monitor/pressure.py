@@ -98,7 +98,7 @@ class PressureWatch:
                 continue
             growth = _growth(recent, ram.room)
             self._tell(Pressure(clock.now(), ram.used, ram.total, ram.room, growth, own))
-            wait = min(max(ram.room / _FASTEST_GROWTH / 2, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
+            wait = min(max(ram.room / _FASTEST_GROWTH, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
 
     def _tell(self, pressure: Pressure) -> None:
         for callback in list(self._subscribers):

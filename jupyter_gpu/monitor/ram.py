@@ -67,19 +67,18 @@ _VERSIONS = {
 
 @dataclass(frozen=True, slots=True)
 class _Group:
-    folder: Path
+    folder: str  # joining paths with pathlib would cost as much as reading them
     version: _Version
     limit: int
 
     def read(self, swap_free: int) -> tuple[int, int]:
         """The group's free RAM, and how much of the machine's free swap it may take."""
         names = self.version
-        usage = int(_text(self.folder / names.usage))
-        counters = _counters(self.folder / "memory.stat")
-        cache = sum(int(counters.get(key, 0)) for key in names.cache)
-        swap_limit = _limit(self.folder / names.swap_limit) if swap_free else None
+        usage = int(_text(f"{self.folder}/{names.usage}"))
+        cache = sum(_counters(f"{self.folder}/memory.stat", names.cache).values())
+        swap_limit = _limit(f"{self.folder}/{names.swap_limit}") if swap_free else None
         if swap_limit is not None:
-            allowed = swap_limit - int(_text(self.folder / names.swap_usage))
+            allowed = swap_limit - int(_text(f"{self.folder}/{names.swap_usage}"))
             if names.swap_includes_ram:
                 allowed -= self.limit - usage
             swap_free = min(swap_free, max(allowed, 0))
@@ -91,7 +90,7 @@ class RamMeter:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
-        self._meminfo = root / "proc/meminfo"
+        self._meminfo = str(root / "proc/meminfo")
         self._groups: list[_Group] = []
         self._expires = -math.inf
 
@@ -103,10 +102,10 @@ class RamMeter:
             return None
 
     def _read_linux(self) -> Ram:
-        machine = _counters(self._meminfo)
-        total = int(machine["MemTotal:"]) * 1024
-        free = int(machine["MemAvailable:"]) * 1024
-        swap_free = int(machine.get("SwapFree:", 0)) * 1024
+        machine = _counters(self._meminfo, ("MemTotal:", "MemAvailable:", "SwapFree:"))
+        total = machine["MemTotal:"] * 1024
+        free = machine["MemAvailable:"] * 1024
+        swap_free = machine.get("SwapFree:", 0) * 1024
         if time.monotonic() >= self._expires:
             self._groups = [group for group in self._find_groups() if group.limit < total]
             self._expires = time.monotonic() + _LIMITS_EVERY_S
@@ -129,8 +128,8 @@ class RamMeter:
                 version = _VERSIONS[controller]
                 for place in (own, *own.parents):
                     folder = self._root / version.mount / place
-                    if limit := _limit(folder / version.limit):
-                        groups.append(_Group(folder, version, limit))
+                    if limit := _limit(str(folder / version.limit)):
+                        groups.append(_Group(str(folder), version, limit))
         return groups
 
 
@@ -138,7 +137,7 @@ def resident() -> int:
     """The bytes of this process that are in RAM."""
     if sys.platform != "linux":
         return psutil.Process().memory_info().rss
-    return int(_text(Path("/proc/self/statm")).split()[1]) * mmap.PAGESIZE
+    return int(_text("/proc/self/statm").split()[1]) * mmap.PAGESIZE
 
 
 def give_back_freed() -> None:
@@ -152,19 +151,20 @@ def _read_elsewhere() -> Ram:
     return Ram(memory.total - memory.available, memory.total, memory.available)
 
 
-def _limit(path: Path) -> int | None:
+def _limit(path: str) -> int | None:
     try:
         return int(_text(path))
     except (OSError, ValueError):  # no such group, or "max"
         return None
 
 
-def _counters(path: Path) -> dict[str, str]:
-    """A file with a name and a number at the start of each line."""
-    return dict(line.split()[:2] for line in _text(path).splitlines())
+def _counters(path: str, names: tuple[str, ...]) -> dict[str, int]:
+    """Those of the names that begin a line of the file, each with the number after it."""
+    lines = (line.split() for line in _text(path).splitlines() if line.startswith(names))
+    return {name: int(number) for name, number, *_ in lines if name in names}
 
 
-def _text(path: Path) -> str:
+def _text(path: str) -> str:
     """Reads one of the system's small files without giving up the GIL.
 
     Python's own `open` gives it up five times. A cell that is filling the RAM would get it each

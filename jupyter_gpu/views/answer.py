@@ -154,6 +154,11 @@ class Note:
 Part = str | Table | Figure | Bar | Link | Alert | Aside | Verbatim | Note
 
 
+def age(read_at: str) -> Aside:
+    """For current figures, which must not pass for that in a saved notebook."""
+    return Aside(f"As read on {read_at}")
+
+
 def page_link(page: str | None) -> Link | None:
     return Link("All GPUs on a live page", page) if page else None
 

@@ -59,7 +59,7 @@ class Scene:
     pauses: tuple[tuple[float, float], ...]
     status: str
     alerts: tuple[str, ...]  # each is shown on a line of its own
-    read_at: str | None  # the time of a live scene's figures
+    read_at: str  # the time of the latest sample
     gap: float  # seconds until the next one
     cell_labels: tuple[tuple[float, str], ...]
 
@@ -121,7 +121,7 @@ def compose(trace: Trace, *, live: bool, gap: float = 0) -> Scene:
         pauses=tuple((a / span, min(b / span, 1)) for a, b in join(pauses, _MOST_MARKS * 3 // 5)),
         status=" · ".join(status),
         alerts=alerts(trace) if live else (),
-        read_at=words.moment(trace.latest.time) if live else None,
+        read_at=words.moment(trace.latest.time),
         gap=gap,
         cell_labels=_cell_labels(trace.cells, span),
     )

@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from jupyter_gpu import bulletin
 from jupyter_gpu.monitor.snapshot import on_colab, on_kaggle
 from jupyter_gpu.views import picture
-from jupyter_gpu.views.answer import Alert, Answer, Aside, page_link
+from jupyter_gpu.views.answer import Alert, Answer, age, page_link
 from jupyter_gpu.views.keeping import Content, Keeper, request
 from jupyter_gpu.views.scene import Scene
 
@@ -194,10 +194,10 @@ class PictureScreen(Screen):
         if drawn is None or drawn[0] is not scene:
             if lines:
                 bundle = picture.bundle(scene, Answer(*lines), "\n".join(lines))
-            else:  # it may be saved, or outlive its kernel, so it says how old it is
-                age = Aside(f"As read on {scene.read_at}")
-                below = Answer(*map(Alert, scene.alerts), age, self._link)
-                bundle = picture.bundle(scene, below, f"{as_text(scene)}\n{age.words}")
+            else:
+                stamp = age(scene.read_at)
+                below = Answer(*map(Alert, scene.alerts), stamp, self._link)
+                bundle = picture.bundle(scene, below, f"{as_text(scene)}\n{stamp.words}")
             mark = {"view": self._name, "moves": self._moves, "cell": self._home_cell}
             drawn = self._drawn = scene, Content(bundle, {bulletin.OUTPUT_KEY: mark})
         return drawn[1]

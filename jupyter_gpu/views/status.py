@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from html import escape
 
 from jupyter_gpu.monitor.readings import Gpu, Sample
-from jupyter_gpu.views.answer import Answer, Table, page_link
+from jupyter_gpu.views.answer import Answer, Table, age, page_link
 from jupyter_gpu.views.scene import GREY, MEMORY
-from jupyter_gpu.views.words import UNKNOWN, figure, size, used_of
+from jupyter_gpu.views.words import UNKNOWN, figure, moment, size, used_of
 
 _HEADER = (
     *("GPU", "Name", "This kernel", "Memory", "Tensors", "Cache", "Other"),
@@ -37,7 +37,7 @@ def bundle(sample: Sample, notes: Sequence[str], page: str | None = None) -> dic
     ]
     rows = [row for gpu in sample.gpus for row in _rows(gpu)]
     plain = Table(_HEADER, [row.cells for row in rows], words=range(_MEMORY))
-    text = Answer(*lines, page_link(page))._repr_html_()
+    text = Answer(*lines, age(moment(sample.time)), page_link(page))._repr_html_()
     return {
         "text/plain": "\n".join([plain.text(), *lines] if rows else lines),
         "text/html": f'<div class="jupyter-gpu-status">{_html(rows)}{text}</div>',

@@ -11,7 +11,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import NotebookPage, Server
-from tests.support.fake_nvml import FakeNvml
 from tests.support.kernel import wait_until
 from tests.support.relay import Relay
 
@@ -47,18 +46,6 @@ for epoch in range(200):
     print(f"epoch {{epoch}} done", flush=True)
 Path({dawn!r}).touch()
 """
-
-
-@pytest.fixture(scope="module")
-def card(nvml_library, tmp_path_factory):
-    return FakeNvml(nvml_library, tmp_path_factory.mktemp("nvml"))
-
-
-@pytest.fixture(scope="module")
-def server(card, tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("server"), card.env)
-    yield server
-    server.close()
 
 
 @pytest.fixture(scope="module")
@@ -272,7 +259,7 @@ def test_links_lead_to_the_page_and_ps_follows_a_rename(tab, server, card, gate,
     for index in (1, 2):
         with tab.context.expect_page() as opened:
             notebook.output(index).get_by_role("link", name="live page").click()
-        expect(opened.value.locator("h2")).to_contain_text("Tesla T4")
+        expect(opened.value.locator("section h2")).to_contain_text("Tesla T4")
         opened.value.close()
     pid = int(notebook.output(1).inner_text().split()[-1])
     card.set(processes=[{"pid": pid, "type": "C", "used_mib": 64}])

@@ -16,7 +16,6 @@ from jupyter_gpu.monitor.readings import Gpu, Host, Sample
 from jupyter_gpu.runs import minutes
 from jupyter_gpu.runs.database import Database
 from tests.support.browser import NotebookPage, Server
-from tests.support.fake_nvml import FakeNvml
 from tests.support.kernel import wait_until
 
 pytestmark = pytest.mark.browser
@@ -45,18 +44,6 @@ window.Notification = class extends Notification {
     constructor(...parts) { super(...parts); notified.push(`${this.title}\\n${this.body}`); }
 };
 """
-
-
-@pytest.fixture(scope="module")
-def card(nvml_library, tmp_path_factory):
-    return FakeNvml(nvml_library, tmp_path_factory.mktemp("nvml"))
-
-
-@pytest.fixture(scope="module")
-def server(card, tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("server"), card.env)
-    yield server
-    server.close()
 
 
 def shoot(page, name, focus=None):

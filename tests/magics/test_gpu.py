@@ -49,6 +49,7 @@ def test_the_table_says_which_cards_are_visible_or_dead_and_keeps_names_text(nvm
     assert rows[4] == "GPU 2 is not answering: GPU is lost"
     assert "&lt;b&gt;T4" in table["text/html"]
     assert "<b>" not in table["text/html"]
+    assert "As read on" in table["text/html"]
 
 
 def test_without_a_gpu_it_says_why_and_shows_the_host(nvml, start_kernel):

@@ -12,8 +12,11 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+from jupyter_server.serverapp import ServerApp
 from playwright.sync_api import expect
+from traitlets.config import Config
 
+from jupyter_gpu.server import _is_recorded
 from tests.support.browser import NotebookPage, Server
 from tests.support.fake_nvml import GPU_IS_LOST, FakeNvml
 from tests.support.kernel import ROOT, wait_until
@@ -161,6 +164,12 @@ def test_a_driver_that_hangs_does_not_block_the_server(server, cards):
     finally:
         cards.hang(False)
     wait_until(lambda: request(server, "jupyter-gpu/api/gpus")[0] == 200)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_server_s_configuration_turns_its_history_off(is_on):
+    server = ServerApp(config=Config(JupyterGPU={} if is_on else {"record_runs": False}))
+    assert _is_recorded(server) is is_on
 
 
 def test_the_wheel_enables_the_extension_and_holds_the_page(tmp_path):
