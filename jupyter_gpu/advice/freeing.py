@@ -23,6 +23,7 @@ class Freed:
 
     before: Counter[str]
     after: Counter[str]
+    ram: int  # by how much the process shrank, whatever held it
 
 
 def user_variables(shell: InteractiveShell) -> dict[str, object]:
@@ -42,7 +43,7 @@ def holders(
 
 def free(shell: InteractiveShell, names: Sequence[str] = ()) -> Freed:
     """Deletes no variable but those in `names`, and none at all if one of them is unknown."""
-    from jupyter_gpu.monitor.ram import give_back_freed
+    from jupyter_gpu.monitor.ram import give_back_freed, resident
 
     if unknown := [name for name in names if name not in user_variables(shell)]:
         raise ValueError(
@@ -50,6 +51,7 @@ def free(shell: InteractiveShell, names: Sequence[str] = ()) -> Freed:
             "use names from `%gpu vars`, such as `%gpu free model opt`"
         )
     before = _held()
+    ram_before = resident()
     for name in names:
         shell.user_ns.pop(name, None)
     leftovers.drop_traceback(shell)
@@ -57,7 +59,8 @@ def free(shell: InteractiveShell, names: Sequence[str] = ()) -> Freed:
     gc.collect()
     _empty_cache()
     give_back_freed()
-    return Freed(before, _held())
+    ram = max(ram_before - resident(), 0)
+    return Freed(before, _held(), ram)
 
 
 def _held() -> Counter[str]:

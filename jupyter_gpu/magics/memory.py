@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jupyter_gpu.advice.variables import Holder
 
 _WORTH_NAMING = 2**20
+_RAM_WORTH_NAMING = 2**26  # any garbage collection returns a little
 
 
 def install(extension: Extension) -> None:
@@ -101,7 +102,9 @@ def _free(extension: Extension, line: str) -> None:
     for device, back in sorted((freed.before - freed.after).items()):
         left = format_bytes(freed.after[device])
         lines.append(f"Freed {format_bytes(back)} on {device}; {left} is still held.")
-    if not freed.before - freed.after:
+    if freed.ram >= _RAM_WORTH_NAMING:
+        lines.append(f"The kernel gave {format_bytes(freed.ram)} of RAM back to the system.")
+    elif not freed.before - freed.after:
         lines.append("Nothing came back.")
     found = holders(extension.shell, complete=True)
     # With a GPU in use, the host's tensors are beside the point.

@@ -68,6 +68,7 @@ def test_a_cell_that_is_run_again_over_its_last_results_is_stopped_again(kernel)
     cell = "%%fitbatch\noutputs = []\nwhile True: outputs.append(b'x' * 2**25)"
     for _ in range(2):
         assert "What grew: outputs by" in kernel.run(cell, check=False).reply["evalue"]
+    assert re.search(r"gave [6-9]\d\d MiB of RAM back", kernel.run("%gpu free outputs").text)
 
 
 def test_code_that_holds_interrupts_back_holds_the_stop_back(kernel):
