@@ -11,7 +11,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import NotebookPage, Server
-from tests.support.fake_nvml import FakeNvml
 from tests.support.kernel import wait_until
 from tests.support.relay import Relay
 
@@ -47,18 +46,6 @@ for epoch in range(200):
     print(f"epoch {{epoch}} done", flush=True)
 Path({dawn!r}).touch()
 """
-
-
-@pytest.fixture(scope="module")
-def card(nvml_library, tmp_path_factory):
-    return FakeNvml(nvml_library, tmp_path_factory.mktemp("nvml"))
-
-
-@pytest.fixture(scope="module")
-def server(card, tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("server"), card.env)
-    yield server
-    server.close()
 
 
 @pytest.fixture(scope="module")
@@ -100,12 +87,6 @@ def expect_picture(output):
 
 def drawing(output):
     return base64.b64decode(output.locator(PICTURE).get_attribute("src").split(",")[1]).decode()
-
-
-def reload(notebook):
-    notebook.page.on("dialog", lambda dialog: dialog.accept())
-    notebook.page.reload()
-    notebook.wait_for_kernel(status="")
 
 
 def expect_line_to_rise(output, card):
@@ -152,7 +133,7 @@ def test_watch_draws_above_while_a_later_cell_runs(tab, server, card, gate, app)
     expect_picture(notebook.output(1))
 
     notebook.save()
-    reload(notebook)
+    notebook.reload()
     for _ in range(2):  # the second run erases the output that the view has moved to
         gate.unlink()
         notebook.start(2)
@@ -162,11 +143,12 @@ def test_watch_draws_above_while_a_later_cell_runs(tab, server, card, gate, app)
         notebook.finish()
         expect_picture(notebook.output(2))
     before, after = (cell.outputs[0].data["text/plain"] for cell in notebook.save().cells[1:3])
-    assert "went on in another cell" in before and after.startswith("Up to cell [5]: ")
+    assert "ended when the page was reloaded" in before and after.startswith("Up to cell [5]: ")
     for index, code in enumerate(["pass", "%gpu watch --stop"], 3):
         notebook.append(code)
         notebook.run(index)
-    expect(notebook.output(2)).to_contain_text("Up to cell [7]")
+    expect(notebook.output(4)).to_contain_text("Up to cell [7]")
+    expect(notebook.output(2).locator(PICTURE)).to_have_count(0)
     assert "[5–7]" in drawing(notebook.output(4)) or "[6–7]" in drawing(notebook.output(4))
     expect_picture(notebook.output(4))
     notebook.shut_down()
@@ -277,7 +259,7 @@ def test_links_lead_to_the_page_and_ps_follows_a_rename(tab, server, card, gate,
     for index in (1, 2):
         with tab.context.expect_page() as opened:
             notebook.output(index).get_by_role("link", name="live page").click()
-        expect(opened.value.locator("h2")).to_contain_text("Tesla T4")
+        expect(opened.value.locator("section h2")).to_contain_text("Tesla T4")
         opened.value.close()
     pid = int(notebook.output(1).inner_text().split()[-1])
     card.set(processes=[{"pid": pid, "type": "C", "used_mib": 64}])
@@ -310,7 +292,7 @@ def test_eight_cards_in_a_narrow_window(tab, server, card, gate, app):
         assert box["width"] < 700 and box["height"] > 400
         if app == "lab":
             notebook.command("application:toggle-left-area")
-        heading = notebook.output(1).get_by_role("columnheader", name="Utilization")
+        heading = notebook.output(1).get_by_role("columnheader", name="Power")
         expect(heading).to_be_in_viewport(ratio=1)
         notebook.shut_down()
     finally:
