@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import logging
+import traceback
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -20,6 +21,14 @@ _log = logging.getLogger(__name__)
 _MOST_NAMED = 3
 _WORTH_NAMING = 0.02  # of what the tensors take
 _CONTEXT = 1 << 30  # up to this much of what torch does not count may be this process's own
+_FOR_A_STEP = (
+    "Put `%%fitbatch` on the cell's first line and run it again, to go on through the error. "
+    "Or run `%gpu free` to get memory back. "
+)
+_FOR_WEIGHTS = (
+    "Run `%gpu free` to get memory back, or load a smaller or quantized model. "
+    "Its weights found no room, so a smaller batch would not help. "
+)
 
 
 def install(extension: Extension) -> None:
@@ -32,10 +41,7 @@ def _after_cell(extension: Extension, result: Any) -> None:
         return
     try:
         if torch_counters.started() and not inside_a_cell() and _is_unexplained_oom(error):
-            text = (
-                "Put `%%fitbatch` on the cell's first line and run it again, to train in "
-                "micro-batches. Or run `%gpu free` to get memory back. "
-            )
+            text = _FOR_WEIGHTS if _was_placing_weights(error) else _FOR_A_STEP
             show(extension.shell, Answer(Note("jupyter_gpu", text + _who_holds(extension))))
     except Exception:
         _log.debug("The hint failed", exc_info=True)
@@ -47,6 +53,18 @@ def _is_unexplained_oom(error: BaseException) -> bool:
 
     on_gpu = classify(error) in ("retry", "probe") and "CPUAllocator" not in str(error)
     return on_gpu and not errors.has_tag(error, "counted")
+
+
+def _was_placing_weights(error: BaseException) -> bool:
+    """Whether a model was being built, loaded or moved, and none was running."""
+    from torch import nn
+
+    methods = set()
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        name = frame.f_code.co_name
+        if name == "from_pretrained" or isinstance(frame.f_locals.get("self"), nn.Module):
+            methods.add(name)
+    return "forward" not in methods and bool(methods & {"__init__", "_apply", "from_pretrained"})
 
 
 def _who_holds(extension: Extension) -> str:

@@ -107,6 +107,15 @@ def test_the_hint_is_for_unexplained_ooms_on_the_gpu_and_can_be_turned_off(start
     assert "jupyter_gpu" not in kernel.run(oom, check=False).text
 
 
+def test_the_hint_for_weights_that_do_not_fit_does_not_send_the_user_to_fitbatch(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run("from torch import nn\ncard.resize(32 << 20)")
+    for cell in ("nn.Linear(4096, 4096).cuda()", "nn.Linear(4096, 4096, device='cuda')"):
+        (note,) = kernel.run(cell, check=False).displays
+        assert "Its weights found no room" in note["text/plain"]
+        assert "%%fitbatch" not in note["text/plain"]
+
+
 @pytest.mark.parametrize("typo", [False, True], ids=["at_once", "after_a_typo"])
 def test_the_graph_that_the_failed_loop_left_in_its_variables_is_freed(start_cuda_kernel, typo):
     kernel = start_cuda_kernel()
