@@ -113,6 +113,9 @@ def _direct_cause(error: BaseException, session: Session, stepping: bool) -> str
             "cannot be run again. Lower the batch size and accumulate gradients instead."
         )
     if reason := reason_of(error):
+        could_split = session.has_batchnorm() and not session.planner.micro_batch
+        if could_split and reason.endswith("Lower the batch size."):
+            return f"{reason} {planning.SPLIT_BATCHNORM}"
         return reason
     if (operator_in(error) or "").startswith("_to_copy") and not has_tag(error, "host"):
         return (

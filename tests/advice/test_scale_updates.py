@@ -237,3 +237,25 @@ def test_an_optimizer_that_only_the_step_knows_counts():
     found = measure("step(model, x)", names, timed=False).memory.optimizer
     assert (found.name, found.state) == ("SGD", 4 * 257 * 256)
     assert not optimizer.state
+
+
+def test_an_accelerator_s_accumulation_and_a_metric_s_count_stay_as_they_were():
+    accelerate, torchmetrics = map(pytest.importorskip, ("accelerate", "torchmetrics"))
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)
+    model, metric = nn.Linear(4, 3), torchmetrics.Accuracy("multiclass", num_classes=3)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    x, y = torch.randn(8, 4), torch.randint(3, (8,))
+
+    def step(model, x, y):
+        with accelerator.accumulate(model):
+            out = model(x)
+            metric(out, y)
+            accelerator.backward(nn.functional.cross_entropy(out, y))
+            optimizer.step()
+
+    try:
+        step(model, x, y)
+        measure("step(model, x, y)", dict(locals()))
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert accelerator.step == 1 and (metric.tp + metric.fn).sum() == 8

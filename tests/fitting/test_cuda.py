@@ -323,6 +323,21 @@ def test_the_seed_of_cudnns_dropout_does_not_stop_a_split():
     assert methods(fit) == {"split"}
 
 
+def test_under_exact_cudnns_dropout_draws_what_the_plain_cell_does(capped):
+    def run():
+        job = Job(
+            lambda: nn.Sequential(
+                Net(), nn.Unflatten(1, (1, -1)), nn.Linear(CLASSES, FEATURES), Recurrent(0.2)
+            )
+        )
+        return job.run()
+
+    need, plain = harness.peak_of(capped, run), run()
+    with harness.room(capped, 0.6 * need), jupyter_gpu.fitbatch(exact=True) as fit:
+        job = run()
+    assert fit.report.ooms and fit.report.exact and job.distance(plain) < ROUNDING
+
+
 def pager_in_the_last_step():
     class Pointing(Net):
         def forward(self, x):

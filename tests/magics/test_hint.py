@@ -17,5 +17,5 @@ def test_an_earlier_traceback_is_named(start_cuda_kernel):
     kernel = start_cuda_kernel()
     assert not kernel.run(FAILING, check=False).ok
     kernel.run("import sys; sys.cache = sys.last_traceback")  # as a formatter or a logger may
-    hint = kernel.run("torch.empty(2**40, device='cuda')", check=False).stderr
+    hint = kernel.run("torch.empty(2**40, device='cuda')", check=False).text
     assert "(64.0 MiB in earlier tracebacks)" in hint

@@ -158,11 +158,18 @@ def _is_plain(weight: Tensor) -> bool:
 
 
 def _attributes_of_owners(reached: list[Any]) -> Iterator[dict[str, Any]]:
-    """Of each object that holds an optimizer, as a scheduler that is not PyTorch's does."""
+    """Of each module, such as a metric, and of each object that holds an optimizer.
+
+    That may be a scheduler that is not PyTorch's, or an Accelerator that counts accumulation steps.
+    """
     for item in reached:
         try:
             attributes = object.__getattribute__(item, "__dict__")  # past the user's `__getattr__`
         except AttributeError:
             continue
-        if type(attributes) is dict and instances(Optimizer, attributes.values()):
+        if type(attributes) is not dict:
+            continue
+        held = list(attributes.values())
+        held += [value[0] for value in held if type(value) in (list, tuple) and value]
+        if issubclass(type(item), nn.Module) or instances(Optimizer, held):
             yield attributes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +20,7 @@ from jupyter_gpu.fitting.utils.errors import operator_in
 from jupyter_gpu.patching import Patch
 
 _COPYING = ("tolist", "__repr__", "__deepcopy__")  # done with the memory when they return
-_POINTING = ("data_ptr", "const_data_ptr", "untyped_storage")
+_POINTING = ("data_ptr", "const_data_ptr")
 _SHARING = ("numpy", "__dlpack__", "share_memory_")  # for good
 _CONSTRUCTORS = (
     *((torch, name) for name in ("tensor", "as_tensor", "asarray")),
@@ -47,6 +48,7 @@ class Doors:
             *((Tensor, name, self._sharing) for name in _SHARING),
             (torch, "to_dlpack", self._sharing),
             (torch.utils.dlpack, "to_dlpack", self._sharing),
+            (Tensor, "untyped_storage", self._showing_the_storage),
             (Tensor, "__reduce_ex__", self._pickling),
             *((owner, name, self._backward) for owner, name in internals.function_backwards()),
         ]
@@ -138,16 +140,30 @@ class Doors:
 
     def _pickling(self, real: Any) -> Any:
         def method(tensor: Tensor, protocol: int) -> Any:
-            """An optimizer's state is pickled all at once, so what is away is saved from there."""
-            mode = self._mode
-            with internals.no_modes(), mode.lock:
-                page = mode.page_of(internals.unwrapped(tensor)) if mode.is_on else None
-                if page and page.tier <= Tier.DUE_STATE and page.copy is not None:
-                    mode.store.wait()
-                    tensor = internals.alias(page.copy, tensor)
-            return real(tensor, protocol)
+            return real(self._where_it_lies(tensor), protocol)
 
         return method
+
+    def _showing_the_storage(self, real: Any) -> Any:
+        """safetensors asks for every storage before it saves any, to find those that are shared."""
+        pointing = self._pointing(real)
+
+        def method(tensor: Tensor) -> Any:
+            if not internals.in_optimizer_step(sys._getframe()):
+                tensor = self._where_it_lies(tensor)
+            return pointing(tensor)
+
+        return method
+
+    def _where_it_lies(self, tensor: Tensor) -> Tensor:
+        """An optimizer's state is saved all at once, so what is away is saved from there."""
+        mode = self._mode
+        with internals.no_modes(), mode.lock:
+            page = mode.page_of(internals.unwrapped(tensor)) if mode.is_on else None
+            if page and page.tier <= Tier.DUE_STATE and page.copy is not None:
+                mode.store.wait()
+                return internals.alias(page.copy, tensor)
+        return tensor
 
     def _backward(self, real: Any) -> Any:
         def method(node: Any, *args: Any) -> Any:

@@ -363,7 +363,8 @@ class PagingMode(internals.DispatchMode):
         On the CPU that always holds: there each tensor's turn allocates, and is a call in any case.
         """
         tensors = args[0]
-        whole = not self.room.limits and not (operator.writes and tensors and tensors[0].is_cpu)
+        is_short = self.room.limits or self.store.away
+        whole = not is_short and not (operator.writes and tensors and tensors[0].is_cpu)
         if whole or len(tensors) < 2:
             return self._run(func, operator, args, kwargs)
 

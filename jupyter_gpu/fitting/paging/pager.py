@@ -33,6 +33,8 @@ from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.patching import Replaced, Undo
 
 _running: list[Pager] = []  # for the optimizers whose state is on the host
+# Weights on a card whose gradients an earlier cell had to leave on the host.
+_gradients_on_host: Any = WeakIdKeyDictionary()
 
 
 class Pager:
@@ -95,6 +97,11 @@ class Pager:
             self._threads = Threads(mode)
             self._threads.reach_new()
             internals.insert_dispatch_mode(mode)
+            gradients = [(weight.grad, weight.device) for weight in _gradients_on_host]
+            _gradients_on_host.clear()
+            self._take(
+                [(x, card) for x, card in gradients if x is not None and x.is_cpu], Tier.MADE
+            )
 
     def _ran_out(self, error: BaseException) -> bool:
         self.has_run_out = True
@@ -262,8 +269,11 @@ class Pager:
                 try:
                     self._leave_state_on_host(mode)
                 finally:
-                    self.stranded += bring_back(mode)
+                    stranded = bring_back(mode)
+                    self.stranded += stranded
                     mode.store.buffers.close()
+                if stranded:
+                    self._note_stranded_gradients()
                 if mode.store.sent:
                     host.trim()
         except Exception:
@@ -272,11 +282,24 @@ class Pager:
         self._close(mode)
 
     def _leave_state_on_host(self, mode: PagingMode) -> None:
-        for optimizer in self._optimizers if mode.store.away else ():
+        if not mode.store.away:
+            return
+        self._optimizers.update(heap.optimizers())  # one that has only been loaded has not stepped
+        for optimizer in self._optimizers:
+            self._mark(optimizer, Tier.IDLE_STATE)
             if not state_fits(mode, optimizer):
                 moved = move_state_to_host(mode.store, optimizer)
                 self.state_on_host += sum(tensor.nbytes for tensor, _ in moved)
                 _step_from_host(optimizer, moved)
+
+    def _note_stranded_gradients(self) -> None:
+        """The next pager takes them back, and an optimizer's step brings one along."""
+        for weight in heap.arrays():
+            if weight.is_cuda and weight.is_leaf and weight.grad is not None and weight.grad.is_cpu:
+                _gradients_on_host[weight] = None
+        for optimizer in self._optimizers:
+            if any(weight in _gradients_on_host for weight in weights_of(optimizer)):
+                _step_from_host(optimizer, [])
 
     def _close(self, mode: PagingMode) -> None:
         mode.is_on = False
@@ -289,10 +312,15 @@ class Pager:
         self._doors = self._threads = self.mode = None
 
     def take_state(self, optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:
+        self._optimizers.add(optimizer)
+        self._take(moved, Tier.DUE_STATE)
+
+    def _take(self, moved: list[tuple[Tensor, torch.device]], tier: Tier) -> None:
         """Makes tensors that are away out of those that `stop` has left on the host."""
+        if not moved:
+            return
         assert self.mode
         store = self.mode.store
-        self._optimizers.add(optimizer)
         self.has_run_out = True
         self._reach_running_threads()
         with internals.no_modes(), self.mode.lock:
@@ -301,7 +329,7 @@ class Pager:
                 page = store.add(internals.storage_of(made), Tier.FIXED, made=True)
                 store.measure(page, values.nbytes())
                 store.left(page, values)
-                store.place(page, Tier.DUE_STATE)
+                store.place(page, tier)
                 tensor.data = made
 
 

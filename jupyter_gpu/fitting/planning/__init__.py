@@ -32,6 +32,7 @@ from jupyter_gpu.fitting.planning.budget import Budget, SpillGuard, is_over_budg
 from jupyter_gpu.fitting.planning.leftovers import note_failure
 from jupyter_gpu.fitting.planning.memory import Shortage, empty_cache, never_used, release
 from jupyter_gpu.fitting.planning.notices import (
+    SPLIT_BATCHNORM,
     exhausted,
     memory_of,
     micro_batches,
@@ -58,6 +59,7 @@ from jupyter_gpu.fitting.planning.site import Site
 
 __all__ = [
     "PLAIN",
+    "SPLIT_BATCHNORM",
     "Budget",
     "Checkpoint",
     "Hints",

@@ -35,10 +35,13 @@ _COSTS: dict[Method, str] = {
     "recompute": "its blocks run once more in the backward",
     "offload": "its activations wait in host memory",
 }
+SPLIT_BATCHNORM = (
+    "Or pass --micro-batch N, without --exact, to let BatchNorm see micro-batches, which changes "
+    "the result."
+)
 _ADVICE = {
     Reason.EXACT: "Lower the batch size, or drop --exact to split the batch.",
-    Reason.BATCHNORM: "Lower the batch size. Or pass --micro-batch N, without --exact, to let "
-    "BatchNorm see micro-batches, which changes the result.",
+    Reason.BATCHNORM: f"Lower the batch size. {SPLIT_BATCHNORM}",
     Reason.FEW_FOR_BATCHNORM: "Pass a smaller --micro-batch, or use smaller inputs.",
 }
 
@@ -130,7 +133,8 @@ def ran_whole(journal: Journal, call: Call, plan: Paged | Tiled | Checkpoint | O
 def obstacle(error: BaseException) -> str | None:
     """Why paging did not overcome this OOM, if it was tried."""
     if has_tag(error, "host"):
-        return f"host memory, with {format_bytes(host.available())} free, has no room to page to"
+        free, reserve = format_bytes(host.available()), format_bytes(host.reserve())
+        return f"host memory has no room to page to ({free} is free, and {reserve} must stay so)"
     if operator := operator_in(error):
         return f"one operator, {operator}, does not fit by itself"
     return None

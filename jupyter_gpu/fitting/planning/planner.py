@@ -161,8 +161,12 @@ class Planner:
             self._measure(call, site.memory)
         self.budget_tiles(call)
         found: Proof | Why = Why(Reason.MODEL, CHANGES)
-        if not site.trial.has_failed:
+        if self.exact and call.has_cudnn_dropout():
+            found = Why(Reason.EXACT)  # even a proof would use up its draws
+        elif not site.trial.has_failed:
             found = self.prover.find(call, site)
+            if call.has_cudnn_dropout():
+                self._journal.differs("random draws")
         if isinstance(found, Why):
             plan = self._plan_whole(call, site, hints, found)
         else:
@@ -246,6 +250,10 @@ class Planner:
 
     def try_again(self, call: Call, site: Site) -> None:
         """After the backward of a paged call, which is bound to its arguments again."""
+        if call.has_cudnn_dropout():
+            if self.exact:
+                return
+            self._journal.differs("random draws")
         self.budget_tiles(call)
         self.prover.rehearse(call, site)
 

@@ -74,6 +74,10 @@ def has_room(size: int) -> bool:
     return fits
 
 
+def reserve() -> int:
+    return _RESERVE
+
+
 def using_the_reserve() -> Replaced:
     """For an exchange between host and device, which gives back what it takes."""
     return Replaced([(globals(), "_RESERVE", 0)])

@@ -74,8 +74,9 @@ class Journal:
         if has_tag(error, "counted"):
             return
         tag(error, "counted")
-        log.debug("OOM at step %d, in the %s of %s: %s", self.steps + 1, where, model, str(error))
-        self._ooms.append(Oom(self.steps + 1, where, model))
+        step = max(self.steps, 1) if where == "optimizer" else self.steps + 1
+        log.debug("OOM at step %d, in the %s of %s: %s", step, where, model, str(error))
+        self._ooms.append(Oom(step, where, model))
         if self.finder and (finder := self.finder()):
             self.tell(finder, f"{finder} {_HIDDEN_FROM_A_FINDER}")
         if self._on_oom:

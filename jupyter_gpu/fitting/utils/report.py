@@ -16,7 +16,7 @@ INTERRUPT = KeyboardInterrupt.__name__
 
 @dataclass(frozen=True)
 class Oom:
-    step: int  # the backward that it came before or in, from 1
+    step: int  # from 1. It ends with its backward, or with the optimizer's step after that
     where: Where
     model: str | None
 
