@@ -3,6 +3,9 @@
 The error is raised by a handler of SIGINT, the signal of an interrupt. So it ends a wait for a
 DataLoader, and code that holds interrupts back, as a paged `optimizer.step()` does, holds it back
 too. One native call that takes all the RAM cannot be stopped, since a handler runs only after it.
+
+A loop that skips bad batches with `except Exception` catches that error too. If the RAM goes on
+falling, the next stop is a `ForcedStop`, which such a loop lets through.
 """
 
 from __future__ import annotations
@@ -34,6 +37,10 @@ _WORTH_NAMING = 0.1  # of all the growth
 _MANY_ITEMS = 8
 
 
+class ForcedStop(KeyboardInterrupt):
+    """Has the text of the `MemoryError` that should take its place once it has left the cell."""
+
+
 class RamGuard:
     """Guards its block. It does nothing off the main thread, and on systems that kill nothing."""
 
@@ -52,6 +59,8 @@ class RamGuard:
         self._is_active = False
         self._alarm: Pressure | None = None  # for which a signal is under way
         self._room = -math.inf  # the most that there has been since the last alarm
+        self._has_stopped = False  # and no memory has come back since
+        self._room_at_stop = 0
 
     def __enter__(self) -> None:
         from jupyter_gpu.monitor.ram import resident  # it imports psutil
@@ -87,6 +96,8 @@ class RamGuard:
         """On the watch's thread. It sends no second signal before the first has been handled."""
         self._room = max(self._room, ram.room)
         self._least_own = min(self._least_own, ram.own)  # a cell may first free its last results
+        if ram.room > self._room_at_stop + _GROWN:
+            self._has_stopped = False
         needed = min(_LEAST_ROOM + max(ram.growth, 0) * _REACTION_S, _MOST_ROOM)
         if ram.room >= needed or self._room - ram.room < _GROWN:
             return
@@ -101,7 +112,11 @@ class RamGuard:
             return
         try:
             if self._is_active and self._may_stop() and (text := self._explain(ram, frame)):
-                raise MemoryError(text)
+                was_ignored = self._has_stopped
+                self._room_at_stop = ram.room
+                self._has_stopped = True
+                self._room = -math.inf  # only what the cell takes from now on calls for another
+                raise ForcedStop(text) if was_ignored else MemoryError(text)
         finally:
             self._alarm = None  # only now, or a second signal could strike while this one explains
 

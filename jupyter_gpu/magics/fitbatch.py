@@ -15,7 +15,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from jupyter_gpu.advice import freeing
-from jupyter_gpu.advice.ram_guard import RamGuard
+from jupyter_gpu.advice.ram_guard import ForcedStop, RamGuard
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.options import HELP, Parser, checked, count
@@ -280,6 +280,8 @@ class _EngineInView:
             self._record_report()
             if not self._again:
                 self._monitored.__exit__(kind, error, traceback)
+        if isinstance(error, ForcedStop):
+            raise MemoryError(*error.args).with_traceback(traceback) from None
         return self._again
 
     def _record_report(self) -> None:

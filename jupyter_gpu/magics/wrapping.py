@@ -262,6 +262,7 @@ async def _run_under(
     """Nested `with` statements that return the error, so that its traceback gains no frames."""
     if not managers:
         return await run_code()
+    error = None
     try:
         while True:
             managers[0].__enter__()
@@ -270,9 +271,19 @@ async def _run_under(
                 return error
             error = None
     except BaseException as failure:
+        if error is not None and _has_traceback_of(failure, error):
+            failure.__traceback__ = error.__traceback__
         return failure
     finally:
         error = None
+
+
+def _has_traceback_of(failure: BaseException, error: BaseException) -> bool:
+    """Whether a manager raised `failure` in the place of the cell's `error`."""
+    entry = failure.__traceback__
+    while entry is not None and entry is not error.__traceback__:
+        entry = entry.tb_next
+    return entry is not None
 
 
 def _exc_info(error: BaseException | None) -> tuple[Any, Any, Any]:

@@ -71,6 +71,30 @@ def test_a_cell_that_is_run_again_over_its_last_results_is_stopped_again(kernel)
     assert re.search(r"gave [6-9]\d\d MiB of RAM back", kernel.run("%gpu free outputs").text)
 
 
+def test_a_loop_that_skips_every_error_is_stopped_all_the_same(kernel):
+    cell = """%%fitbatch
+outputs, skipped = [], []
+while True:
+    try: leak(outputs); time.sleep(0.01)
+    except Exception as error: skipped.append(type(error).__name__)
+"""
+    run = kernel.run(cell, check=False)
+    assert run.reply["ename"] == "MemoryError" and "What grew: outputs" in run.reply["evalue"]
+    assert "try: leak(outputs)" in run.traceback
+    assert not re.search("ForcedStop|wrapping|fitbatch.py|interactiveshell", run.traceback)
+    assert kernel.value("skipped") == ["MemoryError"]
+
+
+def test_a_cell_that_catches_the_error_and_frees_memory_goes_on(kernel):
+    cell = """%%fitbatch
+outputs, caught = [], 0
+while caught < 2:
+    try: outputs.append(b'x' * 2**25); time.sleep(0.01)
+    except MemoryError: outputs.clear(); caught += 1
+"""
+    assert kernel.run(cell).ok
+
+
 def test_code_that_holds_interrupts_back_holds_the_stop_back(kernel):
     cell = """%%fitbatch
 outputs, held, is_whole = [], [], False
