@@ -123,7 +123,8 @@ def _figures(scene: Scene, ink: str = "") -> str:
 
 def _large(lane: Lane, top: int, ink: str) -> Iterator[str]:
     yield _text("", top + 10, _cut(lane.title, 28), "b l", ink)
-    yield _text("", top + 28, " · ".join(filter(None, [lane.tag, lane.details])))
+    yield _text("", top + 28, " · ".join(filter(None, [lane.tag, lane.details])), "u")
+    yield _text("", top + 28, lane.details or lane.tag, "t")
     for row, color in enumerate((MEMORY, BUSY)):
         y = top + 68 + 48 * row
         yield _text("", y, lane.labels[row], "k")

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -32,6 +33,13 @@ def drawn(trace):
 def test_a_narrow_picture_keeps_two_or_three_labels_on_its_time_axis(seconds):
     axis = drawn(traced((0, 1), (seconds, 1))).find(".//{*}g[@text-anchor='middle']")
     assert len([label for label in axis if label.get("class") != "w"]) in (2, 3)
+
+
+def test_on_a_phone_the_power_is_not_cut_off_by_the_card_s_number():
+    trace = Trace(Sample(0, (Gpu(0, temperature=40, power=270),), Host()))
+    trace.add(replace(trace.latest, time=2))
+    texts = {text.text: text.get("class") for text in drawn(trace).findall(".//{*}text")}
+    assert (texts["GPU 0 · 40 °C · 270 W"], texts["40 °C · 270 W"]) == ("u", "t")
 
 
 def test_ram_has_a_line_and_a_warning_while_it_is_low():
