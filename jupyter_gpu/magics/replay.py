@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jupyter_gpu import bulletin
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.wrapping import inside_a_cell
-from jupyter_gpu.runs.following import SHORTEST_RUN_S
-from jupyter_gpu.runs.run import Run
+from jupyter_gpu.runs.run import SHORTEST_RUN_S, Run
 from jupyter_gpu.views.keeping import request
 from jupyter_gpu.views.notes import show
 

@@ -21,9 +21,12 @@ from jupyter_gpu.magics.wrapping import inside_a_cell
 from jupyter_gpu.monitor import clock
 from jupyter_gpu.monitor.snapshot import on_colab, on_kaggle
 from jupyter_gpu.oom import is_out_of_memory
+from jupyter_gpu.runs import store
+from jupyter_gpu.runs.database import Database, RecordError
 from jupyter_gpu.runs.endings import ending
-from jupyter_gpu.runs.following import SHORTEST_RUN_S, OpenRun
-from jupyter_gpu.runs.run import Run, clipped
+from jupyter_gpu.runs.following import OpenRun
+from jupyter_gpu.runs.owner import Owner
+from jupyter_gpu.runs.run import SHORTEST_RUN_S, Run, clipped
 from jupyter_gpu.runs.writer import Writer
 from jupyter_gpu.views.answer import Answer, Verbatim
 from jupyter_gpu.views.notes import show
@@ -54,6 +57,7 @@ def install(extension: Extension) -> None:
 class _Runs:
     def __init__(self, extension: Extension) -> None:
         self._extension = extension
+        self._owner = Owner.this_process()
         self._writer = Writer(_notebook)
         self._has_looked_for_deaths = False
 
@@ -68,7 +72,9 @@ class _Runs:
             source=clipped(first_line(info.raw_cell or ""), 200),
             started=now,
             seen=now,
+            notebook=_notebook(),
             kernel=_kernel(),
+            owner=self._owner,
         )
         # Even one that is not recorded gathers its notes, for a page that is reloaded.
         open_run = extension.open_runs[threading.get_ident()] = OpenRun(run)
@@ -109,9 +115,6 @@ class _Runs:
         if not self._extension.settings.record_runs:
             return
         try:
-            from jupyter_gpu.runs import store
-            from jupyter_gpu.runs.database import Database
-
             if dead := store.take_untold_deaths(Database(), _notebook(), _kernel()):
                 from jupyter_gpu.views.runs import death_notice
 
@@ -120,8 +123,6 @@ class _Runs:
             _log.debug("The record could not be read", exc_info=True)
 
     def command(self, line: str) -> None:
-        from jupyter_gpu.runs.database import RecordError
-
         parser = Parser("%gpu runs")
         parser.add_argument("NUMBER", nargs="?", type=lambda t: t if t == "last" else count(t))
         parser.add_argument("--all", action="store_true")
@@ -131,18 +132,16 @@ class _Runs:
         self._writer.flush()
         try:
             if options.NUMBER:
-                _show_one(options.NUMBER)
+                self._show_one(options.NUMBER)
             else:
                 self._show_list(everything=options.all)
         except RecordError as error:
             raise UsageError(f"%gpu runs: cannot read {error}") from None
 
     def _show_list(self, *, everything: bool) -> None:
-        from jupyter_gpu.runs import store
-        from jupyter_gpu.runs.database import Database
-        from jupyter_gpu.views.runs import table
+        from jupyter_gpu.views.runs import age_of, table
 
-        runs = store.latest(Database(), most=-1 if everything else _LISTED + 1)
+        runs = self._latest(most=None if everything else _LISTED + 1)
         shown = runs if everything else runs[:_LISTED]
         if shown:
             text = f"`%gpu runs {shown[0].number}` shows a run with its picture."
@@ -153,22 +152,26 @@ class _Runs:
             text += " Recording is off: `%config JupyterGPU.record_runs = True` turns it on."
         problem = self._writer.problem
         fault = Verbatim(f"This kernel's runs cannot be written. {problem}") if problem else None
-        display(Answer(table(shown) if shown else None, text, fault))
+        display(Answer(table(shown) if shown else None, text, fault, age_of(shown)))
 
+    def _show_one(self, which: int | str) -> None:
+        from jupyter_gpu.views.runs import in_full
 
-def _show_one(which: int | str) -> None:
-    from jupyter_gpu.runs import store
-    from jupyter_gpu.runs.database import Database
-    from jupyter_gpu.views.runs import in_full
+        if isinstance(which, str):
+            number = next((run.number or 0 for run in self._latest(most=1)), 0)
+        else:
+            number = which
+        if (found := store.find(Database(), number)) is None:
+            raise UsageError(
+                f"%gpu runs: there is no run {which!r} on record. %gpu runs lists them."
+            )
+        display(in_full(*found), raw=True)
 
-    database = Database()
-    if isinstance(which, str):
-        number = next((run.number or 0 for run in store.latest(database, most=1)), 0)
-    else:
-        number = which
-    if (found := store.find(database, number)) is None:
-        raise UsageError(f"%gpu runs: there is no run {which!r} on record. %gpu runs lists them.")
-    display(in_full(*found), raw=True)
+    def _latest(self, most: int | None) -> list[Run]:
+        """Without the cell that asks, which is on record from its start while RAM is low."""
+        asking = self._extension.open_run
+        runs = store.latest(Database(), most=-1 if most is None else most + 1)
+        return [run for run in runs if asking is None or run.key != asking.run.key][:most]
 
 
 def _notebook() -> str | None:

@@ -14,10 +14,8 @@ from jupyter_gpu.monitor.pressure import Pressure, PressureWatch
 from jupyter_gpu.monitor.readings import Mark, Sample
 from jupyter_gpu.monitor.sampler import Sampler
 from jupyter_gpu.monitor.trace import Trace
-from jupyter_gpu.runs import curves
-from jupyter_gpu.runs.run import Failure, LastReading, Run, State, clipped
-
-SHORTEST_RUN_S = 3
+from jupyter_gpu.runs import curves, pending
+from jupyter_gpu.runs.run import SHORTEST_RUN_S, Failure, LastReading, Run, State, clipped
 
 _WRITE_EVERY_S = 10
 _SHRUNK = 0.8  # while RAM runs out, it is written whenever the room has shrunk to this share
@@ -35,6 +33,7 @@ class OpenRun:
         self.is_wanted = True  # whether the record should keep it
         self._began = time.monotonic()
         self._following = ExitStack()
+        self._is_followed = False
         self._samples: deque[Sample] = deque(maxlen=3600)
         self._marks: list[Mark] = []
         self._new_marks: Callable[[], list[Mark]] = list
@@ -47,6 +46,8 @@ class OpenRun:
 
     def follow(self, sampler: Sampler, watch: PressureWatch, wake: Callable[[], None]) -> None:
         """Gathers readings until the end. Calls `wake` when they must be written at once."""
+        self._is_followed = True
+        pending.leave(self.run)
         seen = sampler.history.marks_made
 
         def new_marks() -> list[Mark]:
@@ -83,6 +84,8 @@ class OpenRun:
             self.run, state=state, failure=failure, seen=clock.now(), ooms=int(is_oom)
         )
         self.is_wanted = time.monotonic() - self._began >= SHORTEST_RUN_S
+        if self._is_followed:
+            pending.leave(self.run)
         self.has_ended = True  # last, since the writer may look at any moment
         return self.run
 

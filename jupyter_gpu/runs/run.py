@@ -12,6 +12,7 @@ from jupyter_gpu.runs.owner import Owner
 
 State = Literal["running", "paused", "finished", "interrupted", "failed", "died"]
 UNDER_WAY = "running", "paused"
+SHORTEST_RUN_S = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,11 @@ class Run:
         return max(self.seen - self.started, 0)
 
     @property
+    def has_readings(self) -> bool:
+        """It has none if its kernel died before the first write."""
+        return bool(self.cards or self.ram)
+
+    @property
     def since(self) -> float:
         """When it came into its state."""
         if self.state == "running":
@@ -76,7 +82,7 @@ class Run:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str, number: int) -> Run:
+    def from_json(cls, text: str, number: int | None) -> Run:
         facts = json.loads(text)
         for name, kind in (("owner", Owner), ("failure", Failure), ("ram", Pressure)):
             facts[name] = facts[name] and kind(**facts[name])

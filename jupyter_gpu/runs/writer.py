@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from jupyter_gpu.runs import pending, store
+from jupyter_gpu.runs.database import Database
 from jupyter_gpu.runs.following import OpenRun
-from jupyter_gpu.runs.owner import Owner
 
 _log = logging.getLogger(__name__)
 
@@ -70,8 +71,11 @@ class Writer:
                 ticket, runs = self._asked, list(self._runs)
             done = [run for run in runs if self._attend(run)]
             waiting = [run for run in runs if run.has_ended and run not in done]
+            dropped = done + waiting[:-_MOST_WAITING]
+            for run in dropped:
+                pending.remove(run.run.key)
             with self._changed:
-                for run in done + waiting[:-_MOST_WAITING]:
+                for run in dropped:
                     self._runs.remove(run)
                     self._written.discard(run)
                 self._answered = ticket
@@ -95,14 +99,11 @@ class Writer:
         return has_ended
 
     def _write(self, open_run: OpenRun, *, forget: bool) -> None:
-        from jupyter_gpu.runs import store  # most kernels' first cells need no SQLite
-        from jupyter_gpu.runs.database import Database
-
         database = Database(patience=_PATIENCE_S)
         if forget:
             store.forget(database, open_run.run.key)
             return
         run, curves = open_run.take()
-        run = replace(run, notebook=self._notebook(), owner=Owner.this_process())
+        run = replace(run, notebook=self._notebook())
         store.save(database, run, curves)
         self._written.add(open_run)

@@ -48,7 +48,7 @@ function writeAll(element, texts) {
 
 function duration(ms) {
   const minutes = Math.floor(ms / MINUTE_MS);
-  if (minutes < 1) return `${Math.max(0, Math.round(ms / 1000))} s`;
+  if (minutes < 1) return `${Math.max(0, Math.floor(ms / 1000))} s`;
   if (ms >= 2 * DAY_MS) return `${Math.floor(ms / DAY_MS)} days`;
   return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
@@ -181,7 +181,8 @@ function drawRun(element, run) {
   const cell = run.cell == null ? "a cell" : `cell [${run.cell}]`;
   const isOver = !["running", "paused"].includes(run.state);
   const verb = run.state === "died" ? "died, last seen" : run.state;
-  const outcome = isOver ? `${verb} at ${clockTime(run.since)}, after ${run.took}` : run.state;
+  const after = run.took ? `after ${run.took.replaceAll(" ", "\u00a0")}` : "as it began";
+  const outcome = isOver ? `${verb} at ${clockTime(run.since)}, ${after}` : run.state;
   writeAll(element, {
     ".outcome": `Run ${run.number} · ${cell} · ${outcome}`,
     code: run.source,

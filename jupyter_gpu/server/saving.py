@@ -44,7 +44,10 @@ def _clean(page: str, views: list[_Shown]) -> None:
         if has_moved and shown.is_original:
             _replace(shown.output, Answer("This view ended when the page was reloaded."))
         elif WIDGET_TYPE in shown.output["data"]:
-            text = f"This view was saved while a cell was running, on {moment(clock.now())}."
+            text = (
+                f"This view was saved while a cell was running, on {moment(clock.now())}. "
+                "`%gpu runs` lists how recent cells ended."
+            )
             _replace(shown.output, Answer(text, page_link(page)))
 
 

@@ -12,8 +12,7 @@ from jupyter_gpu.runs.database import Database, RecordError
 from jupyter_gpu.runs.owner import this_machine
 from jupyter_gpu.runs.run import UNDER_WAY, Run
 from jupyter_gpu.server.kernels import Kernel
-from jupyter_gpu.views import words
-from jupyter_gpu.views.runs import details
+from jupyter_gpu.views.runs import details, took
 
 _DAY_S = 86400
 _MOST_READ = 300
@@ -82,7 +81,7 @@ def _run(run: Run) -> dict[str, object]:
         "state": run.state,
         "since": run.since,
         "seconds": run.seconds,
-        "took": words.duration(run.seconds),
+        "took": took(run),
         "details": details(run),
         "notes": run.notes,
     }

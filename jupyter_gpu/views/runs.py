@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
+from jupyter_gpu.monitor import clock
 from jupyter_gpu.runs import curves
-from jupyter_gpu.runs.run import LastReading, Run, clipped
+from jupyter_gpu.runs.run import UNDER_WAY, LastReading, Run, clipped
 from jupyter_gpu.views import picture, words
-from jupyter_gpu.views.answer import Answer, Note, Part, Table, Verbatim
+from jupyter_gpu.views.answer import Answer, Aside, Note, Part, Table, Verbatim, age
 from jupyter_gpu.views.scene import compose, warnings
 from jupyter_gpu.views.words import UNKNOWN
 
 
 def table(runs: Sequence[Run]) -> Table:
-    columns = ["Run", "Outcome", "Notebook", "Cell", "Code", "Started", "Time"]
-    return Table(columns, list(map(_row, runs)), words=(1, 2, 4, 5))
+    """What matters most comes first, since a narrow window cuts off the right."""
+    columns = ["Run", "Outcome", "Notebook", "Started", "Time", "Cell", "Code"]
+    return Table(columns, list(map(_row, runs)), words=(1, 2, 3, 6))
 
 
 def _row(run: Run) -> list[str]:
@@ -26,17 +28,28 @@ def _row(run: Run) -> list[str]:
         str(run.number),
         outcome,
         clipped(os.path.basename(run.notebook), 30) if run.notebook else UNKNOWN,
+        words.moment(run.started),
+        took(run) or UNKNOWN,
         UNKNOWN if run.cell is None else str(run.cell),
         clipped(run.source, 40),
-        words.moment(run.started),
-        words.duration(run.seconds),
     ]
+
+
+def took(run: Run) -> str | None:
+    """None for a run that was last seen as it began."""
+    return words.duration(run.seconds) if run.seconds else None
+
+
+def age_of(runs: Sequence[Run]) -> Aside | None:
+    """A run that goes on must not seem to do so for ever in a saved notebook."""
+    is_any_under_way = any(run.state in UNDER_WAY for run in runs)
+    return age(words.moment(clock.now())) if is_any_under_way else None
 
 
 def in_full(run: Run, packed_curves: bytes | None) -> dict[str, str]:
     """A MIME bundle: how it ended, its picture, and what `%%fitbatch` said."""
     where = f", in {run.notebook}" if run.notebook else ""
-    above = Answer(Verbatim(f"Run {run.number}{where}"), *_account(run)).bundle()
+    above = Answer(Verbatim(f"Run {run.number}{where}"), *_account(run), age_of([run])).bundle()
     said: list[Part] = [*_notes(run)]
     if run.report:
         said.append(Verbatim(run.report, is_code=True))
@@ -51,8 +64,8 @@ def in_full(run: Run, packed_curves: bytes | None) -> dict[str, str]:
 
 def death_notice(run: Run) -> Answer:
     lead = "A kernel of this notebook died while a cell was running."
-    more = f"`%gpu runs {run.number}` shows its curves."
-    return Answer(Note("jupyter_gpu", lead, [*_account(run), more]))
+    more = [f"`%gpu runs {run.number}` shows its curves."] if run.has_readings else []
+    return Answer(Note("jupyter_gpu", lead, [*_account(run), *more]))
 
 
 def replay(run: Run) -> Answer:
@@ -74,14 +87,15 @@ def _account(run: Run) -> Iterator[Part]:
 
 def _headline(run: Run) -> str:
     cell = "A cell" if run.cell is None else f"Cell [{run.cell}]"
-    took, when = words.duration(run.seconds), words.moment(run.since)
+    when = words.moment(run.since)
+    after = f"after {took(run)}" if run.seconds else "as it began"
     return {
         "running": f"{cell} has been running since {when}.",
         "paused": f"{cell} has been paused since {when}.",
-        "finished": f"{cell} finished on {when}, after {took}.",
-        "interrupted": f"{cell} was interrupted on {when}, after {took}.",
-        "failed": f"{cell} failed on {when}, after {took}.",
-        "died": f"{cell} died with its kernel. It was last seen on {when}, after {took}.",
+        "finished": f"{cell} finished on {when}, {after}.",
+        "interrupted": f"{cell} was interrupted on {when}, {after}.",
+        "failed": f"{cell} failed on {when}, {after}.",
+        "died": f"{cell} died with its kernel. It was last seen on {when}, {after}.",
     }[run.state]
 
 
@@ -117,6 +131,11 @@ def _card(card: LastReading) -> str:
 
 def _cause(run: Run) -> str:
     """A full or a hot card kills no process, so neither is ever named."""
+    if not run.has_readings:
+        return (
+            "It died before any reading was recorded. One call that takes all the RAM looks like "
+            "this, and so does a crash in a library."
+        )
     if (ram := run.ram) and ram.is_running_out:
         rate = f", and {words.size(ram.growth)} more went each second" if ram.growth >= 1e6 else ""
         return (

@@ -139,6 +139,14 @@ def test_a_run_goes_on_through_a_reload_and_fails_and_the_next_is_killed(
     assert page.locator("img, b").count() == 0 and tab.evaluate("window.hit") is None
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    notebook.append("import ctypes; ctypes.PyDLL(None).kill(os.getpid(), 9)")
+    notebook.start(5)
+    expect(entry.locator(".latest")).to_contain_text(re.compile(r"cell \[2\] · died.*as it began"))
+    wait_until(lambda: "cell [2] died\nIt died before any" in tab.evaluate("notified.at(-1)"))
+    shoot(page, f"{app}-page-crashed")
+    tab.locator(".jp-Dialog").get_by_role("button").last.click()
+    notebook.wait_for_kernel(status="")
     notebook.shut_down()
 
 
@@ -154,6 +162,7 @@ def test_a_restart_veils_the_chart_and_the_page_outlives_the_server(tab, card, t
         # It shrugs off the interrupt with which a restart begins.
         cell = "%%gpu\nimport signal; signal.signal(2, signal.SIG_IGN)\ntrain('')"
         notebook = NotebookPage(tab, server, server.write([LOAD, cell], "night.ipynb"))
+        notebook.command("application:toggle-left-area")
         notebook.run(0)
         notebook.start(1)
         expect(notebook.output(1)).to_contain_text(re.compile(r"[4-9] s\s*100%"))

@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import stat
+from pathlib import Path
 
 import pytest
 
@@ -50,7 +52,7 @@ def test_a_run_is_a_cell_of_three_seconds_and_is_shown_with_its_picture(start, n
     nvml.set(used_mib=9216, utilization_percent=80)
     kernel.run("# wait\ntime.sleep(3)")
     row = kernel.run("%gpu runs").text.splitlines()[1]
-    assert re.match(r" *1 +finished +train.ipynb +4 +time.sleep\(3\) .* 3\.\d s$", row)
+    assert re.match(r" *1 +finished +train.ipynb .* 3\.\d s +4 +time.sleep\(3\)$", row)
     (shown,) = kernel.run("%gpu runs last").displays
     assert "Cell [4] finished on" in shown["text/plain"] and "<img" in shown["text/html"]
     assert "peak memory 9.0 / 15.0 GiB · mean utilization 80%" in shown["text/plain"]
@@ -73,6 +75,8 @@ def test_each_state_is_recorded_and_the_user_s_text_stays_text(start, nvml, data
     wait_for_state(database, "running")
     nvml.set(temperature_c=91)
     paused = wait_for_state(database, "paused")
+    other = start("other.ipynb")
+    assert all("As read on" in other.run(f"%gpu runs {which}").text for which in ("", "last"))
     assert "91 °C" in paused.pause and paused.started < paused.since <= paused.seen
     kernel.interrupt()
     kernel.finish(run)
@@ -80,6 +84,8 @@ def test_each_state_is_recorded_and_the_user_s_text_stays_text(start, nvml, data
 
     kernel.run("time.sleep(0.4); raise RuntimeError('CUDA out of memory')", check=False)
     assert "1 OOM" in kernel.run("%gpu runs last").text
+    assert "As read on" not in kernel.run("%gpu runs").text
+    assert "1 OOM" in kernel.run("time.sleep(0.4)\n%gpu runs last").text  # and not this cell
 
 
 def test_a_killed_kernel_is_told_of_once_in_its_own_notebook(start, nvml, database, tmp_path):
@@ -109,6 +115,34 @@ def test_a_killed_kernel_is_told_of_once_in_its_own_notebook(start, nvml, databa
     kernel = start(load=False, IPYTHONDIR=str(tmp_path))
     assert "Likely cause: GPU 0 had stopped answering" in kernel.run("pass").text
     assert kernel.run("pass").text == ""
+
+
+def test_a_cell_that_crashes_at_once_is_named_and_the_one_before_it_finished(start, database):
+    kernel = start()
+    kernel.run("import ctypes, os")
+    # A lock on the record keeps the first cell's end from being written before the crash.
+    first = kernel.start("while not os.path.exists('gate'): time.sleep(0.02)\ntime.sleep(3)")
+    wait_for_state(database, "running")
+    with database.writing():
+        Path(kernel.manager.connection_file).with_name("gate").touch()
+        kernel.finish(first)
+        kernel.start("ctypes.PyDLL(None).kill(os.getpid(), 9)")
+        wait_until(lambda: not kernel.manager.is_alive(), "the kernel to die")
+    left = [database.path.with_name("pending-1"), *database.path.parent.glob("pending-1/*")]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in left] == [0o700, 0o600, 0o600]
+
+    kernel = start(load=False)
+    text = kernel.run("%load_ext jupyter_gpu").text
+    assert re.search(r"Cell \[5\] died with its kernel.*as it began.\nctypes.PyDLL", text)
+    assert "before any reading" in text and "curves" not in text
+    assert [(run.cell, run.state) for run in store.latest(database)] == [
+        (5, "died"),
+        (4, "finished"),
+    ]
+    assert "peak memory" in kernel.run("%gpu runs 1").text
+    assert "as it began" in kernel.run("%gpu runs 2").text
+    assert kernel.run("%reload_ext jupyter_gpu").text == ""
+    wait_until(lambda: not any(left[0].iterdir()), "the files of ended cells to go")
 
 
 @pytest.mark.parametrize("on_colab", [False, True], ids=["restarted", "colab"])

@@ -1,5 +1,6 @@
 """The record's file: its limits, its format, and processes that share it or die."""
 
+import os
 import random
 import sqlite3
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from jupyter_gpu.monitor import clock
 from jupyter_gpu.monitor.readings import Gpu, Host, Mark, Sample
 from jupyter_gpu.monitor.trace import Trace
-from jupyter_gpu.runs import curves, minutes, store
+from jupyter_gpu.runs import curves, minutes, pending, store
 from jupyter_gpu.runs.database import Database, RecordError
 from jupyter_gpu.runs.owner import Owner
 from jupyter_gpu.runs.run import Run
@@ -90,6 +91,26 @@ def test_a_reused_pid_is_no_sign_of_life_and_another_machine_is_judged_by_its_si
         store.save(database, run(key, age, state="running", owner=owner), None)
     found = {each.key: each.state for each in store.latest(database)}
     assert found == {key: state for key, (_, _, state) in cases.items()}
+
+
+def test_pending_files_count_only_once_their_kernel_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    database, ours = Database(), Owner.this_process()
+    gone = replace(ours, born=ours.born - 5)
+    pending.leave(run("alive", state="running", owner=ours))
+    pending.leave(run("of a forked child", state="running", owner=replace(gone, pid=1)))
+    pending.leave(replace(run("short", owner=gone), started=clock.now() - 1))
+    pending.leave(run("long", owner=gone))
+    pending.leave(run("cut short", state="running", owner=gone))
+    folder = database.path.with_name("pending-1")
+    with (folder / "cut short").open("a") as file:
+        file.write('{"key": "cut')
+    for name in ("just opened", "never written"):
+        (folder / name).touch()
+    os.utime(folder / "never written", (0, 0))
+    found = {each.key: each.state for each in store.latest(database)}
+    assert found == {"long": "finished", "cut short": "died"}
+    assert {path.name for path in folder.iterdir()} == {"alive", "just opened"}
 
 
 def test_the_oldest_runs_go_at_the_limits_of_age_and_size(database):

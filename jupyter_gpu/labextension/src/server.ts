@@ -19,7 +19,7 @@ export interface Run {
   cell: number | null;
   state: "running" | "paused" | "finished" | "interrupted" | "failed" | "died";
   seconds: number;
-  took: string;
+  took: string | null;
   details: string[];
 }
 

@@ -90,7 +90,7 @@ function notify(path, run) {
     const cell = run.cell === null ? "a cell" : `cell [${run.cell}]`;
     // With the tag, several open tabs show one notification between them.
     const notification = new Notification(`${path}: ${cell} ${run.state}`, {
-        body: [`After ${run.took}.`, ...run.details].join("\n"),
+        body: [...(run.took ? [`After ${run.took}.`] : []), ...run.details].join("\n"),
         tag: run.key,
     });
     notification.onclick = () => window.focus();
