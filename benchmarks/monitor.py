@@ -14,8 +14,11 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from tests.support import fake_nvml
 from tests.support.kernel import Kernel
+from tests.support.limit import ram_limit
 
 LOAD = """
 import time
@@ -42,11 +45,22 @@ ROWS = [
     ("chart at 1 Hz, 8 GPUs", "%%gpu --view chart --interval 1", 8),
 ]
 
+# RAM is read more often the less of it is left. This row needs the right to make a control group.
+LOW_RAM = "plain cell, 200 MiB free"
+FILL = """
+from jupyter_gpu.monitor.ram import RamMeter
+ballast = b"x" * max(RamMeter().read().room - (200 << 20), 0)
+"""
+
 
 def measure(seconds: float, real: bool) -> None:
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         library = None if real else fake_nvml.build(root)
+        try:
+            limit = stack.enter_context(ram_limit(512 << 20))
+        except pytest.skip.Exception:
+            limit = None
 
         def start(cards: int) -> Kernel:
             folder = Path(tempfile.mkdtemp(dir=root))
@@ -61,6 +75,11 @@ def measure(seconds: float, real: bool) -> None:
             if line is not None:
                 kernel.run(LOAD)
                 loads.append(kernel.value("took"))
+        if limit:
+            short = start(1)
+            limit.add(short.pid)
+            short.run("%load_ext jupyter_gpu" + FILL)
+            rows.append((LOW_RAM, "", short))
         cell = SLEEP.format(seconds=seconds)
         runs = [kernel.start((line or "") + cell) for _, line, kernel in rows]
         print(f"Python {platform.python_version()}, {'stand-in' if library else 'real'} NVML")
