@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
+import sysconfig
 import types
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +20,7 @@ _OPAQUE = (types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunct
 
 ELSEWHERE = "(other Python objects)"
 
+_INSTALLED = "site-packages", "dist-packages", sysconfig.get_path("stdlib") + os.sep
 _Block = tuple[str, int]  # a storage's device and address
 
 
@@ -151,9 +154,12 @@ def _blocks(root: object, closed: set[int]) -> dict[_Block, int]:
 
 
 def _is_users(kind: type) -> bool:
-    from jupyter_gpu.fitting.capture import is_users_class
-
-    return is_users_class(kind)
+    """Whether the class comes from the notebook or the user's own files."""
+    home = kind.__module__
+    if home in sys.builtin_module_names or home.partition(".")[0] in ("torch", "jupyter_gpu"):
+        return False
+    path = getattr(sys.modules.get(home), "__file__", None) or ""
+    return not any(part in path for part in _INSTALLED)
 
 
 def _inspect(tensor: Tensor, blocks: dict[_Block, int], seen: dict[int, object]) -> list[object]:

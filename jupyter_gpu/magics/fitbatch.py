@@ -102,7 +102,7 @@ class _Magics:
         self._extension = extension
         self._last: Engine | None = None
         self._notable: Engine | None = None  # the last, but for cells of `on` with nothing to tell
-        self._sites: dict[Any, Any] = {}  # what the cells have learnt, for when they are run again
+        self._surprised: set[Any] = set()  # cells that are to stay watched in their next run
         self._always = Namespace()  # the options of `on`
 
     def cell(self, line: str, shared: dict[str, Any]) -> Manager:
@@ -195,7 +195,7 @@ class _Magics:
         with _refusing_options():
             engine = self._last = Engine(
                 chosen,
-                Remembered(self._sites, (cell.fingerprint(), chosen)),
+                Remembered(self._surprised, (cell.fingerprint(), chosen)),
                 on_oom=lambda: extension.sampler.history.mark("oom"),
                 spill_guard=free_before_spilling,
                 variables=lambda in_use: freeing.holders(shell, in_use),

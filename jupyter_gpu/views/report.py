@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from jupyter_gpu.fitting.planning import micro_batches
-from jupyter_gpu.fitting.utils.report import Oom, Report, Size
+from jupyter_gpu.fitting.report import Oom, Report, Size, micro_batches
 from jupyter_gpu.units import format_bytes
 from jupyter_gpu.views.answer import Answer, Bar, Table
 

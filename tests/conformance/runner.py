@@ -143,6 +143,11 @@ def patch_points() -> tuple[object, ...]:
     )
 
 
+def held(device) -> int:
+    """What tensors have asked for. CUDA's allocator may hand out a larger block that it has."""
+    return torch.cuda.memory_stats()["requested_bytes.all.current"] if CARD else device.live()
+
+
 def execute(case: Path, device, magic: str, capacity: int | None, scenario: Scenario) -> Run:
     run, from_step = Run(), scenario.from_step
     shell = InteractiveShell.instance()
@@ -191,7 +196,7 @@ def execute(case: Path, device, magic: str, capacity: int | None, scenario: Scen
         run.overdrawn = bool(CARD and capacity and not from_step and CARD.has_held_over(capacity))
         device.cap(None)
         gc.collect()
-        run.peak, run.left, run.ooms = device.peak(), device.live(), device.failures()
+        run.peak, run.left, run.ooms = device.peak(), held(device), device.failures()
         run.after, run.buffers = (tensors(shell.user_ns, k) for k in ("parameters", "buffers"))
         run.patched = patch_points() != untouched
     if not run.error:

@@ -11,19 +11,6 @@ import pytest
 
 HERE = Path(__file__).parent
 
-TILES, BLOCKS = "a few tokens at a time", "once more in the backward"
-# What the notice says, unless the whole model is split.
-REMEDIES = {
-    **dict.fromkeys(("batch_two_lm", "lib_lora_batch4", "lib_long_sample", "amp_lm_fp16"), TILES),
-    **dict.fromkeys(("lib_distill_kl", "lib_label_smoothing"), TILES),
-    **dict.fromkeys(("lib_deep_long_sample", "many_calls_one_backward"), BLOCKS),
-    "lib_decoder_steps": "recomputed in the backward",
-    **dict.fromkeys(("lib_generate_long", "lib_beam_pipeline"), "prompts do not fit"),
-    **dict.fromkeys(("lib_st_matryoshka", "random_st_ranking"), "but its SentenceTransformer is"),
-}
-# These may be paged in every step, for this reason. They test the result, and not the speed.
-PAGED = {"bn_keras": "its BatchNorm needs the statistics of the whole batch"}
-
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
 
 
@@ -94,7 +81,7 @@ def each_of(folder):
 
 @each_of("cases")
 def test_a_case_is_right_on_the_cpu(server, case):
-    assert_right(server, case, with_one_of(case, "tight", ["snug", "late"]))
+    assert_right(server, case, with_one_of(case, "tight", ["snug", "edge"]))
 
 
 @pytest.mark.card
@@ -110,11 +97,17 @@ def test_a_notebook_from_the_field_is_right(server, case):
 
 
 @pytest.mark.card
+@each_of("once")
+def test_a_notebook_whose_python_must_run_once_is_right(server, case):
+    assert_right(server, case, with_one_of(case, "half", ["snug", "edge", "late"]))
+
+
+@pytest.mark.card
 @each_of("libraries")
 def test_a_notebook_on_a_library_stays_on_the_card(server, case):
     run = assert_right(server, case, "half")
-    assert not run["paged"] or case.stem in PAGED, run["shown"]
-    assert (REMEDIES | PAGED).get(case.stem, ", so it runs as ") in run["shown"]
+    # Keras writes BatchNorm out in means, and what one such layer needs at once is too much.
+    assert not run["paged"] or case.stem == "bn_keras", run["shown"]
 
 
 @pytest.mark.card

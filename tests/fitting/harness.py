@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import threading
-from collections import UserList
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 from unittest import mock
@@ -16,7 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
-from jupyter_gpu.fitting.planning.recomputation import Recomputation
+from jupyter_gpu.fitting.paging import PagingMode
+from jupyter_gpu.fitting.steps import Safety, Shortage
 from jupyter_gpu.fitting.utils import host, self_test
 from tests.support import card
 from tests.support.capped import CappedCpu
@@ -44,7 +44,7 @@ LOSS_SCALE = 64.0  # low enough for the losses that are sums
 @functools.cache
 def allocator():
     """The simulated card where this process has it, and otherwise the capped CPU."""
-    self_test.of_forward(), self_test.of_backward()  # once in a process, and uncapped
+    self_test.fault()  # once in a process, and uncapped
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
     return card.inherited() or CappedCpu()
 
@@ -67,16 +67,35 @@ def full_host():
         yield
 
 
-@contextmanager
 def only_paged():
-    """No model's blocks can be run again, so whatever is not split is paged in every step."""
+    """No step is recorded for being short of memory, so each is paged."""
+    return mock.patch.object(Shortage, "is_worth_recording", lambda *_: False)
 
-    def fails(recomputation, step):
-        recomputation.has_failed = True
-        return False
 
-    with mock.patch.object(Recomputation, "is_on_trial", fails):
-        yield
+def always_watched():
+    """As in the run after a surprise. Nothing foretells a cap on the CPU, or a chosen failure."""
+    return mock.patch.object(Safety, "step_will_fit", False)
+
+
+@contextmanager
+def kernels(name):
+    """Gives a list of the rows that each run of that operator has under the mode."""
+    rows, real = [], PagingMode.run
+
+    def run(self, func, operator, args, kwargs):
+        if operator.name == name:
+            rows.append(len(args[0]))
+        return real(self, func, operator, args, kwargs)
+
+    with mock.patch.object(PagingMode, "run", run):
+        yield rows
+
+
+def forwards_of(job, **options):
+    """The rows of each run that a step's operators give the blocks of a `Net`."""
+    with kernels("gelu") as rows:
+        job.step(**options)
+    return rows[:: len(job.model.blocks)]
 
 
 def peak_of(device, run) -> int:
@@ -122,25 +141,6 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.head(self.blocks(self.first(x * self.scale)).mean(1))
-
-
-class Counted(Net):
-    """Notes the rows of each forward, in a place that the engine does not put back."""
-
-    def __init__(self):
-        super().__init__()
-        seen = UserList()
-        self.note, self.seen = (lambda rows: seen.append(rows)), (lambda: seen)
-
-    def forward(self, x):
-        self.note(len(x))
-        return super().forward(x)
-
-
-def forwards_of(job, **options):
-    job.model.seen().clear()
-    job.step(**options)
-    return list(job.model.seen())
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -231,15 +231,16 @@ def torch_state() -> dict[str, object]:
         packing = True
     return {
         "Module": dict(vars(nn.Module)),
-        "Sequential.forward": nn.Sequential.forward,
-        "Net.forward": Net.forward,
+        "attention": F.scaled_dot_product_attention,
+        "batch_norm": torch.batch_norm,
+        "lstm": torch._VF.lstm,
         "Tensor": {**vars(torch.Tensor), "__slotnames__": None},  # which pickle adds
         "tensor": torch.tensor,
         "Thread.start": threading.Thread.start,
         "compile": torch.compile,
         "backward": torch.autograd.backward,
         "grad": torch.autograd.grad,
-        "Function.apply": [vars(kind).get("apply") for kind in torch.autograd.Function.__mro__],
+        "ctx": dict(vars(torch.autograd.function.BackwardCFunction)),
         "function modes": torch._C._len_torch_function_stack(),
         "torch functions": torch._C._is_torch_function_enabled(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
@@ -252,3 +253,28 @@ def torch_state() -> dict[str, object]:
 
 def changes(before: dict, after: dict) -> list[str]:
     return sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.rnn = nn.LSTM(FEATURES, WIDTH, 2, batch_first=True, dropout=dropout)
+        self.head = nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, x):
+        return self.head(self.rnn(x)[0].mean(1))
+
+
+def with_other_draws():
+    """Its dropout is one whose masks change once it is split."""
+    return Recurrent(0.2)
+
+
+def with_no_way_to_cut():
+    """Each block sorts all of its entries, so whole activations have to fit."""
+    return Net(Sorting)
+
+
+class Sorting(nn.Module):
+    def forward(self, x):
+        return x.flatten().sort().values.view_as(x)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import tracemalloc
 from contextlib import nullcontext
 
 import pytest
@@ -11,9 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu
-from jupyter_gpu.fitting.planning import memory
 from tests.fitting import harness
-from tests.fitting.harness import CLASSES, FEATURES, ROUNDING, Job, Net, apart, flat
+from tests.fitting.harness import CLASSES, FEATURES, ROUNDING, Job, Net, Recurrent, apart, flat
 from tests.fitting.processes import in_a_process
 from tests.support import cuda
 from tests.support.cuda import MIB
@@ -104,12 +102,11 @@ class WeakMixing(nn.Module):
         return self.head(h.mean(1))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_mixing_that_is_weaker_than_rounding_rules_out_a_split(dtype):
-    job = Job(lambda: WeakMixing(nn.Linear(FEATURES, 16)), dtype=dtype)
-    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
-        job.forward(job.x, job.y).backward()
-    assert methods(fit) == {"offload"}
+def test_mixing_that_is_weaker_than_rounding_is_kept():
+    plain, job = (Job(lambda: WeakMixing(nn.Linear(FEATURES, 16))) for _ in range(2))
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        job.run()
+    assert job.distance(plain.run()) < ROUNDING
 
 
 class Vocabulary(nn.Module):
@@ -139,16 +136,15 @@ def large_outputs(arrangement):
         for _ in range(2)
     )
     with jupyter_gpu.fitbatch(micro_batch=2) as fit:
-        tracemalloc.start()  # the engine's copies on the host are in NumPy's memory
         job.run(1)
-    return tracemalloc.get_traced_memory()[1], job.distance(plain.run(1)), methods(fit)
+    return fit.report.paged_bytes, job.distance(plain.run(1)), methods(fit)
 
 
 @pytest.mark.parametrize("arrangement", ["batch_first", "time_major", "mixing"])
-def test_the_proof_keeps_less_than_one_rows_logits_on_the_host(arrangement):
+def test_large_outputs_are_split_with_no_copy_on_the_host(arrangement):
     copies, distance, used = in_a_process(large_outputs, arrangement)
-    assert copies < 8 * MIB
-    assert distance < 1e-4 and used == {"offload" if arrangement == "mixing" else "split"}
+    assert not copies
+    assert distance < 1e-4 and used == {"split"}
 
 
 def test_a_gradient_penalty_with_an_oom_in_its_last_backward(capped):
@@ -168,7 +164,7 @@ def test_a_gradient_penalty_with_an_oom_in_its_last_backward(capped):
 
 
 def test_a_refusal_under_a_limit_counts_what_the_limit_leaves():
-    job = Job(rows=1, length=2**20)
+    job = Job(harness.with_no_way_to_cut, rows=1, length=2**20)
     gc.collect()
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + 64 * MIB
@@ -180,25 +176,6 @@ def test_a_refusal_under_a_limit_counts_what_the_limit_leaves():
         job.run()
     assert "It asked for 128 MiB, with 32.0 MiB free under a limit of" in fit.report.refusal
     assert "another process" not in fit.report.refusal
-
-
-def room_beside_gaps():
-    card, here = harness.allocator(), {torch.device("cuda", 0): 1.0}
-    card.resize(1024 * MIB)
-    blocks = [torch.empty(5 * MIB, dtype=torch.uint8, device="cuda") for _ in range(160)]
-    del blocks[::2]
-    small = memory.queried_room(here)
-    del blocks
-    torch.cuda.empty_cache()
-    torch.empty(800 * MIB, dtype=torch.uint8, device="cuda")
-    pin = torch.empty(5 * MIB, dtype=torch.uint8, device="cuda")
-    return small / MIB, (memory.queried_room(here) + pin.nbytes) / MIB
-
-
-def test_room_leaves_out_small_gaps_and_counts_a_large_one():
-    small, large = in_a_process(room_beside_gaps)
-    assert 200 < small <= 224
-    assert 900 < large <= 1024
 
 
 class Spread(Net):
@@ -222,7 +199,9 @@ def over_two_cards(short):
 def test_the_card_that_is_short_decides_the_size(short):
     distance, report = in_a_process(over_two_cards, short)
     assert distance < ROUNDING
-    assert len(report.ooms) == 1 and report.sizes[-1].micro_batches in (2, 3), report
+    assert {oom.step for oom in report.ooms} == {1} and report.sizes[-1].micro_batches in (2, 3), (
+        report
+    )
 
 
 def test_nothing_is_copied_or_read_while_a_graph_is_captured(card):
@@ -256,7 +235,7 @@ def test_with_memory_to_spare_watching_never_waits_for_the_card(card):
 
 @pytest.mark.parametrize("loss", [torch.nn.functional.cross_entropy, harness.contrastive])
 def test_a_split_step_takes_few_kernels_and_one_wait(card, loss):
-    job = Job(harness.with_batchnorm, loss)
+    job = Job(loss=loss)
 
     def counted(parts):
         before = card.counters()
@@ -273,36 +252,58 @@ def test_a_split_step_takes_few_kernels_and_one_wait(card, loss):
     assert ours[1] <= waits + 1
 
 
-@pytest.mark.parametrize("crowded", [False, True])
-def test_an_optimizer_is_watched_only_if_its_step_may_run_out(crowded):
-    def run(crowds):
-        job = Job(lambda: nn.Sequential(nn.Flatten(), nn.Linear(256, 2**14), nn.Linear(2**14, 5)))
-        job.optimizer = torch.optim.AdamW(job.model.parameters(), foreach=True)
-        job.run(5)
-        job.optimizer.zero_grad()
-        job.forward(job.x, job.y).backward()
-        job.optimizer.register_step_pre_hook(lambda *_: seen.append(watched(job.x)))
-        with cuda.filled_but_for(4 * MIB) if crowds else nullcontext():
-            job.optimizer.step()
-        return flat(job.model.parameters())
-
-    seen, watched = [], torch.overrides.has_torch_function_unary
-    expected = run(False)
-    with jupyter_gpu.fitbatch() as fit:
-        got = run(crowded)
-    assert seen == [False, crowded]
-    assert {oom.where for oom in fit.report.ooms} == ({"optimizer"} if crowded else set())
-    assert apart(got, expected) < ROUNDING
+def is_watched():
+    return bool(torch._C._len_torch_dispatch_stack())
 
 
-class Recurrent(nn.Module):
-    def __init__(self, dropout=0.0):
-        super().__init__()
-        self.rnn = nn.LSTM(FEATURES, 16, 2, batch_first=True, dropout=dropout)
-        self.head = nn.Linear(16, CLASSES)
+def unfreeze(job):
+    job.model.first.requires_grad_(True)
 
-    def forward(self, x):
-        return self.head(self.rnn(x)[0].mean(1))
+
+def add_an_optimizer(job):
+    job.optimizer = torch.optim.AdamW(job.model.parameters())
+
+
+def call_twice(job):
+    job.forward = lambda x, y: job.loss(job.model(x) + job.model(x), y)
+
+
+def lengthen(job):
+    job.x = job.x.repeat(1, 2, 1)
+
+
+def raise_the_floor(job):
+    job.ballast = torch.empty(2**20, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.parametrize(
+    "change", [unfreeze, add_an_optimizer, call_twice, lengthen, raise_the_floor]
+)
+def test_the_mode_is_off_for_steps_like_those_that_fitted_and_on_for_any_other(capped, change):
+    def run(job, limit):
+        job.model.first.requires_grad_(False)
+        seen = []
+        with limit, jupyter_gpu.fitbatch():
+            job.run(3)
+            seen.append(is_watched())
+            change(job)
+            job.step()
+            seen.append(is_watched())
+            job.run(2)
+        return seen
+
+    need, plain, job = harness.peak_of(capped, Job().run), Job(), Job()
+    run(plain, nullcontext())
+    assert run(job, harness.room(capped, 1.05 * need)) == [False, True]
+    assert job.distance(plain) < ROUNDING
+
+
+def test_steps_that_vary_in_size_near_the_limit_stay_watched(capped):
+    job = Job()
+    with harness.room(capped, 1.1 * harness.peak_of(capped, job.run)), jupyter_gpu.fitbatch():
+        for length in [64, 60, 50, 62] * 3:
+            job.step(length)
+            assert is_watched()
 
 
 def test_an_lstms_flat_weights_are_never_read_back(card):

@@ -28,6 +28,7 @@ def refused(capped, size, run, host=harness.full_host):
         pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory") as caught,
         harness.room(capped, size),
         host(),
+        harness.always_watched() if harness.DEVICE == "cpu" else nullcontext(),
         jupyter_gpu.fitbatch() as fit,
     ):
         run()
@@ -167,7 +168,7 @@ def test_a_model_with_hooks_counts_as_a_model(capped):
     job = Job()
     for module in job.model.modules():
         module.register_forward_hook(lambda *_: None)
-    text, _ = refused(capped, 2**17, job.run)
+    text, _ = refused(capped, 2**14, job.run)
     assert "no PyTorch model" not in text and "Lower the batch size" in text
 
 
@@ -189,7 +190,12 @@ def test_memory_that_grows_because_a_graph_is_kept(capped):
 
 def test_a_kept_graph_is_named_while_paging_still_carries_it(capped, capsys):
     job, kept = Job(rows=8), []
-    with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
+    with (
+        harness.room(capped, 2**20),
+        harness.only_paged(),
+        harness.always_watched(),
+        jupyter_gpu.fitbatch(),
+    ):
         for _ in range(40):
             out = job.model(job.x.clone())
             job.loss(out, job.y).backward()
@@ -198,18 +204,22 @@ def test_a_kept_graph_is_named_while_paging_still_carries_it(capped, capsys):
     assert capsys.readouterr().err.count("because a graph is kept") == 1
 
 
-def test_evaluation_without_no_grad(capped):
+def test_evaluation_without_no_grad_keeps_its_outputs(capped, capsys):
+    """Its graphs are never computed, since there is no room for them."""
     job = Job(rows=8)
-    job.model.eval()
+    with harness.room(capped, 2**20), harness.full_host(), jupyter_gpu.fitbatch():
+        kept = [job.model.eval()(job.x.clone()) for _ in range(20)]
+    assert harness.apart(harness.flat(kept), harness.flat([job.model(job.x)] * 20)) < ROUNDING
+    with pytest.raises(RuntimeError, match="freed this graph's activations"):
+        kept[-1].sum().backward()
 
-    def run():
-        kept = []
-        for _ in range(300):
-            kept.append(job.model(job.x.clone()))
 
-    text, left = refused(capped, 2**20, run)
-    assert "evaluation runs without no_grad" in text and "torch.no_grad()" in text
-    assert left < SLACK
+def test_evaluation_without_no_grad_is_named_while_paging_carries_it(capped, capsys):
+    job = Job(rows=8)
+    with harness.room(capped, 2**20), harness.only_paged(), jupyter_gpu.fitbatch():
+        kept = [job.model.eval()(job.x.clone()) for _ in range(20)]
+        kept.clear()
+    assert capsys.readouterr().err.count("valuation runs without no_grad") == 1
 
 
 def test_another_process_holds_the_memory(capped):
@@ -238,7 +248,7 @@ def test_no_model_was_called(capped):
 def test_a_single_row_that_does_not_fit_leaves_the_job_usable(capped):
     job = Job(rows=4, length=2048)
     weights = job.weights()
-    text, left = refused(capped, 200_000, job.run)
+    text, left = refused(capped, 20_000, job.run)
     assert "Net" in text and "smaller" in text
     assert left < SLACK
     assert (job.weights() == weights).all()

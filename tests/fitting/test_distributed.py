@@ -59,6 +59,7 @@ class Setup:
     unused: bool = False
     small_buckets: bool = False
     accumulate: bool = False
+    hooked: bool = True  # or else the reducer calls its collectives from C++
     loss: object = torch.nn.functional.cross_entropy
 
 
@@ -82,7 +83,8 @@ def replica(rank, setup):
         job.reduced.append(len(job.gradients))
         return allreduce_hook(group, bucket)
 
-    job.model.register_comm_hook(None, count)
+    if setup.hooked:
+        job.model.register_comm_hook(None, count)
     return job
 
 
@@ -116,7 +118,13 @@ def rank_main(rank, store, squeeze, setup):
             capped.cap(capped.live() + 30_000)  # enough for the head's gradient only
 
     starved = squeeze and (squeeze.share or 1) < 0.01
-    with harness.full_host() if starved else nullcontext(), jupyter_gpu.fitbatch() as fit:
+    host = harness.full_host() if starved else nullcontext()
+    with (
+        host,
+        harness.always_watched(),
+        harness.kernels("gelu") as rows,
+        jupyter_gpu.fitbatch() as fit,
+    ):
         train(job, setup, before_forward, before_backward)
     capped.cap(None)
     dist.barrier()
@@ -124,6 +132,7 @@ def rank_main(rank, store, squeeze, setup):
     return {
         "distance": job.distance(plain),
         "buffers": apart(*(harness.flat(j.model.buffers()) for j in (job, plain))),
+        "forwards": sum(rows) / (32 * len(job.model.module.blocks)),
         "weights": job.weights().tolist(),
         "reduced": job.reduced,
         "plainly reduced": plain.reduced,
@@ -155,6 +164,7 @@ SETUPS = {
     "find_unused_parameters": Setup(unused=True),
     "small_buckets": Setup(small_buckets=True),
     "no_sync": Setup(accumulate=True),
+    "own_reducer": Setup(unused=True, small_buckets=True, hooked=False),
 }
 
 
@@ -167,7 +177,7 @@ def test_ranks_with_different_caps_end_like_uncapped_ranks(tmp_path, setup):
         [5 if setup == "no_sync" else 3, "forward"],
     ]
     assert max(ranks[0]["sizes"]) < max(ranks[1]["sizes"])
-    if setup != "small_buckets":
+    if not SETUPS[setup].small_buckets:
         assert ranks[0]["reduced"] == list(range(STEPS)), "one all-reduce for each synced backward"
 
 
@@ -176,6 +186,12 @@ def test_ooms_in_the_backward_at_different_steps(tmp_path, setup):
     ranks = finished(two_ranks(tmp_path, (Squeeze(1), Squeeze(4)), SETUPS[setup]))
     assert_like_uncapped(ranks)
     assert [rank["ooms"][0][1] for rank in ranks] == ["backward", "backward"]
+
+
+def test_many_buckets_are_reduced_after_one_pass(tmp_path):
+    ranks = finished(two_ranks(tmp_path, (Squeeze(1, 0.5), None), SETUPS["own_reducer"]))
+    assert_like_uncapped(ranks)
+    assert ranks[0]["sizes"] and ranks[0]["forwards"] == STEPS
 
 
 def test_a_rank_with_room_is_not_split(tmp_path):

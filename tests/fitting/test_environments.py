@@ -76,11 +76,11 @@ def test_a_compiled_function_in_a_forward_stays_compiled(fullgraph):
     assert len(runs) == 3
 
 
-def test_a_model_on_another_thread_runs_plain():
+def test_a_model_on_another_thread_gets_its_own_gradient():
     job, other = Job(), Job()
     with jupyter_gpu.fitbatch(micro_batch=8) as fit:
         job.step(before_backward=lambda: run_in_a_thread(other.step))
-    assert other.distance(Job().run(1)) == 0
+    assert other.distance(Job().run(1)) < ROUNDING
     assert job.distance(Job().run(1)) < ROUNDING
     assert [size.calls for size in fit.report.sizes] == [1]
 

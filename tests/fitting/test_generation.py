@@ -95,10 +95,12 @@ def test_a_criterion_of_the_users_sees_the_whole_batch():
     assert got.tolist() == write().tolist()
 
 
-def test_positions_that_scale_with_the_longest_prompt_are_not_chunked():
+def test_positions_that_scale_with_the_longest_prompt_are_not_chunked(capsys):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    write = writer(lambda: llama(max_position_embeddings=8, rope_parameters=rope), **LONG)
-    with jupyter_gpu.fitbatch(micro_batch=2) as fit:
+    write = writer(
+        lambda: llama(max_position_embeddings=8, rope_parameters=rope), eos_token_id=None
+    )
+    with jupyter_gpu.fitbatch(micro_batch=2):
         got = write()
     assert got.tolist() == write().tolist()
-    assert max((size.calls for size in fit.report.sizes if size.batch == PROMPTS), default=0) <= 1
+    assert "prompts" not in capsys.readouterr().err

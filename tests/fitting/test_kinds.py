@@ -8,6 +8,7 @@ import functools
 import gc
 import os
 import zlib
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -29,20 +30,8 @@ from tests.fitting.kinds.job import KINDS, SCENARIOS, Job, by_default, first_dif
 EVERY = os.environ.get("EVERY_SCENARIO")
 
 
-class RefusedError(AssertionError):
-    """The engine gave up on a kind that it must take through."""
-
-
-# Only the refusal is expected: a wrong value before it still fails the test.
-REFUSED_BY_MISTAKE = {
-    "inside_changed_through_data": pytest.mark.xfail(
-        reason="a write through `.data` in the forward is taken for a tensor kept in a list",
-        raises=RefusedError,
-        strict=not EVERY,
-    )
-}
 RUNS = [
-    pytest.param(name, scenario, marks=REFUSED_BY_MISTAKE.get(name, ()))
+    (name, scenario)
     for name, kind in KINDS.items()
     for scenario in (SCENARIOS if EVERY else [kind.scenario])
 ]
@@ -72,7 +61,7 @@ def plain_run(precision, name):
 
 
 @pytest.mark.parametrize(("name", "scenario"), RUNS)
-def test_kind(precision, capsys, name, scenario):
+def test_kind(precision, name, scenario):
     kind = KINDS[name]
     if name in ON_THE_CPU_ONLY and harness.DEVICE != "cpu":
         pytest.skip("the simulated card has no sparse tensors, and shares no memory with NumPy")
@@ -84,20 +73,13 @@ def test_kind(precision, capsys, name, scenario):
     plain = plain_run(precision, name)
     gc.collect()
     gc.freeze()
-    job, failure = Job(harness.allocator(), precision.autocast, scenario, plain.need), None
-    try:
+    job = Job(harness.allocator(), precision.autocast, scenario, plain.need)
+    is_unforeseen = scenario == "late" and harness.DEVICE == "cpu"
+    with harness.always_watched() if is_unforeseen else nullcontext():
         job.run(kind.run)
-    except Exception as error:
-        failure = error
-    _, refused, reason = capsys.readouterr().err.partition("%%fitbatch cannot")
     tolerance = max(kind.tolerance, precision.rounding)
     if difference := first_difference(job.seen, plain.seen, tolerance):
         pytest.fail(f"WRONG: {difference}", pytrace=False)
-    if failure is None:
-        assert len(job.seen) == len(plain.seen), "WRONG: values were lost or repeated"
-    elif not refused:
-        raise failure
-    elif not kind.may_refuse:
-        raise RefusedError(f"REFUSED{reason}") from failure
+    assert len(job.seen) == len(plain.seen), "WRONG: values were lost or repeated"
     if scenario == kind.scenario:
-        assert remedies.used(job.fit.report) == remedies.expected(name, harness.DEVICE)
+        assert remedies.used(job.fit.report) == remedies.expected(name)

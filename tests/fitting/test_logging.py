@@ -1,11 +1,12 @@
-"""The log has each decision, and tells a fault of ours from a property of the model."""
+"""The log has each decision, and a fault in a plan costs time and nothing else."""
 
 import logging
 
 import pytest
 
 import jupyter_gpu
-from jupyter_gpu.fitting.verify import following, trace
+from jupyter_gpu.fitting.planning import following
+from jupyter_gpu.fitting.programs import Call
 from tests.fitting import harness
 from tests.fitting.harness import ROUNDING, Job, Net
 
@@ -19,31 +20,25 @@ def test_an_oom_its_room_and_the_plan_that_follows_are_logged(capped, caplog):
     need, job = harness.peak_of(capped, Job().run), Job()
     with harness.room(capped, 0.4 * need), jupyter_gpu.fitbatch() as fit:
         job.run(2)
-    starts = "OOM at step 1, in the forward", "A step lacked", "Net can be split", "Plan for Net"
-    found = [next(i for i, m in enumerate(caplog.messages) if m.startswith(s)) for s in starts]
-    assert found == sorted(found)
-    assert "MicroBatch(" in caplog.messages[-1] and len(fit.report.ooms) == 1
+    assert caplog.messages[0].startswith("OOM at step 1, in the forward")
+    assert caplog.messages[-1].startswith("Planned") and len(fit.report.ooms) == 1
     assert {record.levelno for record in caplog.records} == {logging.DEBUG}
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(following.Following, "run"), (trace.Trace, "_record")]
-)
-def test_a_fault_in_a_check_is_not_blamed_on_the_model(monkeypatch, caplog, capsys, owner, name):
-    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+def test_a_fault_in_planning_leaves_the_step_to_the_pager(monkeypatch, caplog):
+    monkeypatch.setattr(following.Following, "_spread", lambda *_: 1 / 0)
     with jupyter_gpu.fitbatch(micro_batch=8):
         job = Job().run()
     assert job.distance(Job().run()) < ROUNDING
-    notice = capsys.readouterr().err
-    assert "a fault in jupyter_gpu stopped its check (ZeroDivisionError" in notice
-    assert "A check failed:\nTraceback" in caplog.text
+    assert "Planning failed" in caplog.text and "ZeroDivisionError" in caplog.text
 
 
-def test_a_model_that_fails_on_a_chunk_is_said_to(capsys):
-    class Fixed(Net):
-        def forward(self, x):
-            return super().forward(x.view(32, 64, 4))
+def test_a_kernel_that_refuses_a_chunk_gets_the_whole_batch(monkeypatch, caplog):
+    def build():
+        return Net(lambda: harness.nn.GroupNorm(2, 64))
 
+    monkeypatch.setattr(Call, "for_a_chunk", lambda self, *_: self)  # it keeps the whole's size
     with jupyter_gpu.fitbatch(micro_batch=8):
-        Job(Fixed).run(1)
-    assert "it fails on a part of the batch (RuntimeError" in capsys.readouterr().err
+        job = Job(build).run()
+    assert job.distance(Job(build).run()) < ROUNDING
+    assert caplog.text.count("A plan failed") == 1

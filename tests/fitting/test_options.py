@@ -41,14 +41,14 @@ def test_while_memory_suffices_nothing_differs_and_nothing_is_said(capped, capsy
 def test_the_report_tells_each_oom_and_where_it_struck(capped):
     job = Job()
     with jupyter_gpu.fitbatch() as fit:
-        job.step()
-        job.step(before_backward=lambda: capped.fail_after(8))
-        assert fit.report.steps == 2, "it can be read meanwhile"
         capped.fail_after(0)
+        job.step()
+        job.step(before_backward=lambda: capped.fail_after(30))
+        assert fit.report.steps == 2, "it can be read meanwhile"
         job.step()
     assert job.distance(Job().run()) < ROUNDING
     ooms = [(oom.step, oom.where, oom.model) for oom in fit.report.ooms]
-    assert ooms == [(2, "backward", "Net"), (3, "forward", "Net")]
+    assert ooms == [(1, "forward", "Net"), (2, "backward", "Net")]
     assert "3 steps, 2 out-of-memory errors. Result: exact." in str(fit.report)
     assert "OOM at step 2, in the backward of Net" in str(fit.report)
 
@@ -70,7 +70,7 @@ def test_a_split_is_announced_once_with_the_size_that_is_used(capped, capsys):
     ("build", "options", "topic", "words"),
     [
         (harness.with_batchnorm, {"micro_batch": 8}, "BatchNorm", "Drop --micro-batch"),
-        (harness.with_dropout, {}, "random draws", "distribution"),
+        (harness.with_other_draws, {}, "random draws", "distribution"),
     ],
 )
 @pytest.mark.card_too
@@ -128,32 +128,29 @@ def test_a_generous_max_memory_changes_nothing():
 
 @pytest.mark.card_too
 @pytest.mark.parametrize(
-    ("build", "exact", "why"),
+    ("build", "remedy"),
     [
-        (harness.with_batchnorm, False, "its BatchNorm needs"),
-        (lambda: harness.Net(lambda: nn.Dropout(0.2), depth=9), True, "--exact"),
+        (harness.with_batchnorm, "recompute"),
+        (lambda: harness.Net(lambda: nn.Dropout(0.2), depth=9), "split"),
     ],
     ids=["batchnorm", "dropout"],
 )
-@pytest.mark.parametrize(
-    ("method", "host"),
-    [("offload", harness.only_paged), ("recompute", nullcontext), ("recompute", harness.full_host)],
-)
-def test_batchnorm_stays_as_it_is_and_so_does_exact_dropout(
-    capped, capsys, build, exact, why, method, host
-):
+@pytest.mark.parametrize("host", [harness.only_paged, nullcontext, harness.full_host])
+def test_batchnorm_and_dropout_stay_as_they_are(capped, capsys, build, remedy, host):
     def run(job):
         torch.manual_seed(1)
         return job.run()
 
     plain, job = Job(build), Job(build)
     need = harness.peak_of(capped, lambda: run(plain))
-    with harness.room(capped, 0.7 * need), host(), jupyter_gpu.fitbatch(exact=exact) as fit:
+    with harness.room(capped, 0.7 * need), host(), jupyter_gpu.fitbatch() as fit:
         run(job)
     assert job.distance(plain) < ROUNDING
     assert apart(*(harness.flat(j.model.buffers()) for j in (job, plain))) < ROUNDING
-    assert fit.report.ooms and fit.report.exact and fit.report.sizes[-1].method == method
-    assert f"is not split into micro-batches, since {why}" in capsys.readouterr().err
+    remedy = "offload" if host is harness.only_paged else remedy
+    assert fit.report.ooms and fit.report.exact and fit.report.sizes[-1].method == remedy
+    assert ("since its BatchNorm needs" in capsys.readouterr().err) == (remedy == "recompute")
+    assert bool(fit.report.paged_bytes) == (host is not harness.full_host)
 
 
 @pytest.mark.card_too
@@ -172,28 +169,41 @@ def test_a_batch_that_is_sorted_by_class_learns_the_same(capped, precision, shar
 
 
 @pytest.mark.card_too
-def test_batchnorm_sees_eight_samples_unless_fewer_are_asked_for(capped):
-    *_, report = fitted(capped, 0.12, harness.with_batchnorm, micro_batch=16)
-    assert min(size.micro_batch or 32 for size in report.sizes) == 8
-    *_, report = fitted(capped, 0.12, harness.with_batchnorm, micro_batch=2)
-    assert report.sizes[-1].micro_batch == 2
+@pytest.mark.parametrize("size", [16, 5])
+@pytest.mark.parametrize("share", [2, 0.25])
+def test_under_micro_batch_batchnorm_is_that_of_accumulation_by_hand(capped, size, share):
+    """Whatever the room, and with statistics that advance once."""
+
+    class ByHand(Job):
+        def forward(self, x, y):
+            return self.loss(torch.cat([self.model(part) for part in x.split(size)]), y)
+
+    plain, job, whole = ByHand(harness.with_batchnorm), *(Job(harness.with_batchnorm) for _ in "ab")
+    need = harness.peak_of(capped, plain.run)
+    with harness.room(capped, share * need), jupyter_gpu.fitbatch(micro_batch=size) as fit:
+        first = job.run(1).model.blocks[0][1]
+        mean = harness.flat([first.running_mean])
+        job.run(2)
+    assert job.distance(plain) < ROUNDING and {s.micro_batch for s in fit.report.sizes} == {size}
+    assert apart(mean, harness.flat([whole.run(1).model.blocks[0][1].running_mean])) < ROUNDING
+    assert first.num_batches_tracked == 3
 
 
 @pytest.mark.card_too
 def test_batchnorm_is_refused_where_only_a_split_would_fit(capped):
     job = Job(harness.with_batchnorm)
-    state = harness.flat([*job.model.parameters(), *job.model.buffers()])
+    weights = job.weights()
     with (
         pytest.raises(torch.OutOfMemoryError),
-        harness.room(capped, 2_800_000),
+        harness.room(capped, 1_200_000),
         harness.full_host(),
         jupyter_gpu.fitbatch() as fit,
     ):
         job.run()
     assert fit.report.refusal.startswith(CANNOT) and "--micro-batch N" in fit.report.refusal
-    assert (harness.flat([*job.model.parameters(), *job.model.buffers()]) == state).all()
-    fit = jupyter_gpu.fitbatch(micro_batch=16)
-    with harness.room(capped, 2_800_000), harness.full_host(), fit:
+    assert (job.weights() == weights).all()
+    fit = jupyter_gpu.fitbatch(micro_batch=4)
+    with harness.room(capped, 1_200_000), harness.full_host(), fit:
         job.step()
     assert fit.report.differences == ("BatchNorm",)
 
@@ -250,7 +260,7 @@ def test_the_magic_takes_the_options_and_reports_on_the_last_cell():
 
 def test_a_torch_that_fails_the_self_test_runs_plain_with_a_warning(capped, monkeypatch):
     monkeypatch.setattr(internals, "next_sequence_number", lambda: -1)
-    monkeypatch.setattr(self_test, "of_forward", self_test.of_forward.__wrapped__)
+    monkeypatch.setattr(self_test, "fault", self_test.fault.__wrapped__)
     job, before = Job(), harness.torch_state()
     with pytest.warns(RuntimeWarning, match="runs plain"), jupyter_gpu.fitbatch(micro_batch=4):
         assert not harness.changes(before, harness.torch_state())
@@ -261,16 +271,7 @@ def test_a_torch_that_fails_the_self_test_runs_plain_with_a_warning(capped, monk
 def test_this_torch_passes_the_self_test():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert self_test.of_forward.__wrapped__() is None
-        assert self_test.of_backward.__wrapped__() is None
-
-
-def test_a_torch_whose_backward_fails_the_self_test_is_never_split(capped, monkeypatch, capsys):
-    monkeypatch.setattr(internals, "backward_keeps_graph", lambda: True)
-    monkeypatch.setattr(self_test, "of_backward", self_test.of_backward.__wrapped__)
-    plain, job, report = fitted(capped, 0.4)
-    assert job.distance(plain) == 0 and "split" not in {size.method for size in report.sizes}
-    assert "is not supported (the check of kept_graph" in capsys.readouterr().err
+        assert self_test.fault.__wrapped__() is None
 
 
 def test_blocks_can_be_nested():

@@ -1,6 +1,5 @@
 """Real CUDA out-of-memory errors. The allocator's limit makes them, so any card will do."""
 
-import collections
 import gc
 
 import pytest
@@ -60,7 +59,7 @@ def test_an_oom_in_the_backward():
 
 def test_a_refusal_leaves_the_card_clean():
     Job(**LARGE).run(1)
-    job = Job(rows=2, length=2**20, device="cuda:0")
+    job = Job(harness.with_no_way_to_cut, rows=2, length=2**20, device="cuda:0")
     gc.collect()
     before = torch.cuda.memory_allocated()
     with (
@@ -145,7 +144,7 @@ def test_the_gradient_belongs_to_the_draws_that_the_user_saw(build):
             expected = harness.flat([2 * (out.detach() ** 2).sum(0)])
             assert apart(harness.flat([job.model.gain.grad]), expected) < ROUNDING
     assert apart(seen[1], seen[2]) > 1e-6, "each step draws anew"
-    assert fit.report.differences == ("random draws",)
+    assert fit.report.differences == (("random draws",) if build is Recurrent else ())
     assert [size.micro_batch for size in fit.report.sizes] == [4]
 
 
@@ -163,25 +162,14 @@ class Stacked(nn.Module):
         return x * self.gain
 
 
-def test_a_recomputed_cudnn_rnn_draws_what_it_drew_in_the_forward():
-    model, x = Stacked().cuda(), torch.randn(1, 8, FEATURES).cuda().unsqueeze(0)
-
-    # For the plain try and the paged one. The engine would put a list's contents back.
-    errors = collections.UserList(torch.OutOfMemoryError("CUDA out of memory.") for _ in range(2))
-
-    def forward(x):
-        if errors:
-            raise errors.pop()
-        return Stacked.forward(model, x[0].transpose(0, 1))
-
-    model.forward = forward
-    with harness.full_host(), jupyter_gpu.fitbatch() as fit:
+def test_a_cudnn_rnn_draws_in_the_backward_what_it_drew_in_the_forward():
+    model, x = Stacked().cuda(), torch.randn(8, 16, FEATURES).cuda()
+    with jupyter_gpu.fitbatch(micro_batch=4) as fit:
         for _ in range(2):
             model.zero_grad()
             (loss := model(x).square().sum()).backward()
             assert model.gain.grad.item() == pytest.approx(2 * loss.item(), rel=1e-4)
-    assert {size.method for size in fit.report.sizes} == {"recompute"}
-    assert fit.report.differences == ("random draws",)
+    assert fit.report.sizes and fit.report.differences == ("random draws",)
 
 
 def test_a_step_can_be_captured_as_a_cuda_graph(request):

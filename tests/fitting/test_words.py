@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import jupyter_gpu
-from jupyter_gpu.fitting.utils.report import Oom, Report
+from jupyter_gpu.fitting.report.report import Oom, Report
 from jupyter_gpu.views.report import answer
 from tests.fitting import harness
 from tests.fitting.harness import DEVICE, Job, Net
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.card_too
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_no_note_promises_the_same_gradient_beside_one_that_says_it_differs(capped, capsys, order):
-    jobs = [Job(), Job(harness.with_dropout)][::order]
+    jobs = [Job(), Job(harness.with_other_draws)][::order]
     need = harness.peak_of(capped, jobs[0].step)
     with harness.room(capped, 0.4 * need), jupyter_gpu.fitbatch() as fit:
         for job in jobs * 3:
@@ -28,7 +28,7 @@ def test_no_note_promises_the_same_gradient_beside_one_that_says_it_differs(capp
 def test_a_difference_that_could_not_be_foreseen_takes_the_promise_back(capsys):
     with jupyter_gpu.fitbatch(micro_batch=8):
         Job().run(2)
-        Job(harness.with_dropout).run(1)
+        Job(harness.with_other_draws).run(1)
     assert "from step 3 on, in place of what was said above" in capsys.readouterr().err
 
 
@@ -44,7 +44,7 @@ def test_a_cell_that_failed_is_not_exact_and_did_not_fit():
 def test_a_cell_that_was_refused_is_not_exact(capped, capsys):
     with (
         pytest.raises(torch.OutOfMemoryError),
-        harness.room(capped, 2**17),
+        harness.room(capped, 2**12),
         harness.full_host(),
         jupyter_gpu.fitbatch() as fit,
     ):
@@ -100,7 +100,7 @@ def test_advice_is_about_the_weights_and_is_not_what_has_been_done(dtype, share)
 
 
 def test_a_16_bit_model_is_not_told_to_use_mixed_precision(capped):
-    text, _ = refused(capped, 100_000, Job(rows=4, length=4096, dtype=torch.bfloat16).run)
+    text, _ = refused(capped, 4_000, Job(rows=4, length=4096, dtype=torch.bfloat16).run)
     assert "smaller inputs" in text and "precision" not in text
 
 
@@ -110,8 +110,9 @@ def test_an_evaluation_counts_its_input_and_what_it_holds_at_once(capped, micro_
     with torch.no_grad():
         need = harness.peak_of(capped, lambda: job.model(job.x)) + job.x.nbytes
         with jupyter_gpu.fitbatch(micro_batch=micro_batch) as fit:
-            job.model(job.x).sum()
-    assert fit.report.memory.activations == pytest.approx(need, rel=0.3)
+            job.model(job.x).sum().item()
+    # A record knows what the operators need, and not what variables keep beyond that.
+    assert (0.5 if micro_batch else 0.7) * need < fit.report.memory.activations < 1.3 * need
 
 
 def test_a_finder_of_batch_sizes_is_told_of(capped, capsys):

@@ -45,6 +45,7 @@ arguments = transformers.TrainingArguments(
 trainer = transformers.Trainer(model, arguments, train_dataset=data)
 card.resize(120 << 20)
 """, """
+torch.manual_seed(1)  # the cell that failed has drawn dropout masks
 trainer.train()
 losses = [entry["loss"] for entry in trainer.state.log_history[:2]]
 """  # fmt: skip
@@ -264,9 +265,7 @@ def test_vars_accounts_for_all_that_torch_counts(start_cuda_kernel):
     assert kernel.value("torch.cuda.memory_allocated()") == 54 * 2**20
 
 
-def test_a_compiled_function_is_refused_with_the_cure_and_a_selective_checkpoint_is_paged(
-    start_cuda_kernel,
-):
+def test_a_selective_checkpoint_and_a_compiled_function_get_through(start_cuda_kernel):
     kernel = start_cuda_kernel()
     kernel.run(MLP + "x = x.cuda()\nexpected = torch.autograd.grad(model(x).mean(), model[0].bias)")
     kernel.run("torch.cuda.empty_cache(); card.resize(90 << 20)\n%fitbatch on")
@@ -277,7 +276,8 @@ def test_a_compiled_function_is_refused_with_the_cure_and_a_selective_checkpoint
         "    model.zero_grad()\n"
         "    checkpoint(model, x, use_reentrant=False, context_fn=saving).mean().backward()"
     )
-    assert "a selective checkpoint" in run.text
+    assert "micro-batches" in run.text
     assert kernel.value("torch.allclose(model[0].bias.grad, expected[0])")
-    run = kernel.run("torch.compile(lambda: model(x).mean(), backend='aot_eager')()", check=False)
-    assert "Compile the model instead" in run.stderr
+    compiled = "torch.compile(lambda: model(x).mean(), backend='aot_eager')"
+    kernel.run(f"model.zero_grad()\n{compiled}().backward()")
+    assert kernel.value("torch.allclose(model[0].bias.grad, expected[0])")

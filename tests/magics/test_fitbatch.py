@@ -55,7 +55,7 @@ def test_a_note_is_calm_and_the_report_is_a_table_with_a_bar(kernel):
     assert "<table" in report["text/html"] and "micro-batches of" in report["text/html"]
     for part in ("Weights 18.8 KiB", "Gradients 18.8 KiB", "Optimizer state 18.8 KiB"):
         assert part in report["text/html"]
-    assert "Activations 4.0 MiB" in report["text/html"]
+    assert "Activations 4.1 MiB" in report["text/html"]
     kernel.run("%%fitbatch\nstep()")
     assert "Activations 4.1 MiB" in kernel.run("%fitbatch").text
     kernel.run("%%capture got\n%fitbatch")

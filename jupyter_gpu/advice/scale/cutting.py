@@ -2,9 +2,8 @@
 
 Shapes only suggest it: an LSTM's batch is its second dimension, class weights may be as many as
 the samples, and a detector takes a list of images. So each guess must first run at another batch
-size. Of those that do, the one wins that the engine of `%%fitbatch` proves to keep the samples
-apart, in the whole expression or else in its first model call. Failing that, it is the one whose
-proof got furthest.
+size. Of those that do, the one wins whose samples every operator keeps apart, in the whole
+expression or else in its first model call. Failing that, it is the one that gets furthest.
 """
 
 from __future__ import annotations
@@ -17,19 +16,18 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from jupyter_gpu.advice.scale.backward import up_to_the_loss
 from jupyter_gpu.advice.scale.expression import (
     Cut,
     Step,
     is_list_of_samples,
-    map_tensors,
     tensors_in,
 )
+from jupyter_gpu.advice.scale.samples import share_kept_apart
 from jupyter_gpu.advice.scale.sandbox import WriteGuard, borrowed
 from jupyter_gpu.advice.scale.tracing import Tracer
-from jupyter_gpu.fitting.probing import share_kept_apart
 from jupyter_gpu.oom import is_out_of_memory
 
 _CLEAR_LEAD = 0.1  # of the forward
@@ -57,11 +55,11 @@ def find_batch(
     def proven_share(cut: Cut, code: CodeType) -> float:
         guess = replace(step, cut=cut)
         try:
-            with borrowed(step.modules, device, train):
+            with borrowed(step.modules, device, train), Tracer(guard.before_write), torch.no_grad():
                 inputs = inputs_of(guess)
-                module = _AsModule(guess, code, inputs)
-                return share_kept_apart(module, tensors_in(inputs), cut.dims)
-        except torch.OutOfMemoryError:
+                forward = functools.partial(up_to_the_loss, lambda: eval(code, inputs))
+                return share_kept_apart(forward, zip(tensors_in(inputs), cut.dims, strict=True))
+        except Exception:  # that part of the expression need not run by itself
             return 0
 
     lists, cuts = list(_lists(step)), list(_dimensions(step))
@@ -78,21 +76,6 @@ def find_batch(
         f"The batch is taken to be {_place(found)}, which could not be proven. If your batch size "
         f"is not {found.batch:,}, these figures are wrong."
     )
-
-
-class _AsModule(nn.Module):
-    """A part of the expression, as a model of the operands' tensors."""
-
-    def __init__(self, step: Step, code: CodeType, inputs: dict[str, Any]) -> None:
-        super().__init__()
-        self.models = nn.ModuleList(step.modules)
-
-        def forward(*tensors: Tensor) -> Any:
-            given = iter(tensors)
-            names = map_tensors(lambda _: next(given), inputs)
-            return up_to_the_loss(lambda: eval(code, names))
-
-        self.forward = forward
 
 
 def _holder(step: Step) -> str:

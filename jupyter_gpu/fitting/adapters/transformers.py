@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-GENERATE = sys.modules["transformers.generation.utils"].GenerationMixin, "generate"
+GENERATOR = sys.modules["transformers.generation.utils"].GenerationMixin
 
 # These see the whole batch, keep state between calls, or ask for more than the tokens.
 _WHOLE_BATCH = [

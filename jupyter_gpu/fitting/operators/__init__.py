@@ -8,20 +8,13 @@ result, or terms that add up to it. `mm(a, b)` has three:
     columns of b   -> columns of the result
     columns of a and rows of b -> a sum
 
-That one fact serves twice. `verify` follows the samples of a batch from axis to axis, and `paging`
+That one fact serves twice. `planning` follows the samples from axis to axis, and `paging`
 runs an operator that is too large along one of them. An operator that is not in the table has no
-axis, so a gap in it costs time and never correctness.
+axis, so a gap in it costs time and never correctness. Each family of operators has a file,
+whose rules enter the table as it is imported.
 """
 
-from jupyter_gpu.fitting.operators.axes import (
-    BATCHNORM,
-    FACTORIES,
-    PRIVATE,
-    SUMMED,
-    Axis,
-    Use,
-    axes,
-)
+from jupyter_gpu.fitting.operators import dimensions, entries, indexing, layers, products  # noqa: F401
 from jupyter_gpu.fitting.operators.calls import (
     Operator,
     bytes_of_results,
@@ -37,10 +30,11 @@ from jupyter_gpu.fitting.operators.calls import (
     view_without_data,
     without_data,
 )
+from jupyter_gpu.fitting.operators.normalization import BATCHNORM
+from jupyter_gpu.fitting.operators.table import PRIVATE, SUMMED, Axis, Use, axes, rule
 
 __all__ = [
     "BATCHNORM",
-    "FACTORIES",
     "PRIVATE",
     "SUMMED",
     "Axis",
@@ -57,6 +51,7 @@ __all__ = [
     "on_meta",
     "operator_of",
     "results_in",
+    "rule",
     "view_without_data",
     "without_data",
 ]

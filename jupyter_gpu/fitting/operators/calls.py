@@ -12,6 +12,7 @@ from torch import Tensor
 from jupyter_gpu.fitting.utils import internals, modes, pytree
 
 _META = torch.device("meta")
+_STRIDED = ("mm", "addmm", "bmm", "baddbmm", "sum", "copy", "_to_copy", "cat", "fill")
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
@@ -27,6 +28,11 @@ class Operator(NamedTuple):
     is_seeded: bool
     is_composite: bool  # made of others, and seen whole only in inference mode
     is_over_lists: bool
+
+    @property
+    def takes_any_strides(self) -> bool:
+        """Known of these. Another kernel may rely on its callers for contiguous operands."""
+        return self.is_pointwise or self.name in _STRIDED
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name, in the schema's order."""

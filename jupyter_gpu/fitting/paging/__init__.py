@@ -19,6 +19,8 @@ Copies are queued on the stream that computes, into pinned buffers that are reus
 at the first copy, the stream's order is all the synchronization that they need. The price is that
 they do not overlap with kernels.
 
+A page is *pinned* while it may not leave the card. Only buffers.py means page-locked by that word.
+
 Invariants:
 - Whatever reads memory past the dispatcher goes through `Doors`, which brings the storage back and
   pins it. Every thread has the mode before anything leaves.
@@ -28,7 +30,8 @@ Invariants:
   ordinary host tensor.
 """
 
+from jupyter_gpu.fitting.paging.mode import PagingMode
 from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, step_will_run_out
 from jupyter_gpu.fitting.paging.pager import Pager
 
-__all__ = ["Pager", "one_weight_at_a_time", "step_will_run_out"]
+__all__ = ["Pager", "PagingMode", "one_weight_at_a_time", "step_will_run_out"]

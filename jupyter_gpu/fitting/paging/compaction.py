@@ -32,7 +32,7 @@ def compact(store: Store, card: torch.device, size: int) -> bool:
             break
         with host.using_the_reserve():
             for page in pages:
-                store.send_unpinned(page)
+                store.send_pageable(page)
         torch.cuda.empty_cache()
         with suppress(torch.OutOfMemoryError):  # then they wait on the host like any other
             for page in pages:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -64,6 +64,12 @@ class Doors:
             real = getattr(owner, name)
             self._patch(owner, name, functools.wraps(real)(self._allocating(real)))
 
+    def open_numbers(self) -> None:
+        """`torch.tensor([loss])` reads its entries with all modes off. A scalar is never away."""
+        for name in ("__float__", "__int__", "__index__", "__bool__", "__complex__"):
+            real = getattr(Tensor, name)
+            self._patch(Tensor, name, functools.wraps(real)(self._copying(real)))
+
     def _allocating(self, real: Any) -> Any:
         def construct(*args: Any, **kwargs: Any) -> Any:
             while True:
@@ -76,6 +82,8 @@ class Doors:
         return construct
 
     def _patch(self, owner: Any, name: str, new: Any) -> None:
+        if not isinstance(new, property):
+            internals.hidden_from_the_compiler(new)
         self._patches.append(Patch(owner, name, new))
         self._patches[-1].apply()
 
@@ -92,8 +100,13 @@ class Doors:
             while pages:
                 pages.pop().pins -= 1
 
-    def _hold(self, tensors: Iterable[Tensor], pins: list[Page]) -> None:
+    def _hold(self, tensors: Iterable[Tensor], pins: list[Page], may_write: bool = True) -> None:
         mode = self._mode
+        is_in_a_kernel = getattr(mode.local, "operator", None) is not None
+        if mode.above and mode.is_on and not is_in_a_kernel:
+            tensors = [internals.unwrapped(tensor) for tensor in tensors]
+            with internals.no_torch_function():
+                mode.above.expose(tensors, may_write)
         with internals.no_modes(), mode.lock:
             found = (mode.page_of(internals.unwrapped(x)) for x in tensors if mode.is_on)
             pages = [page for page in found if page]
@@ -104,12 +117,12 @@ class Doors:
                 mode.insist_on(page)
 
     @contextmanager
-    def scope(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+    def scope(self, tensors: Iterable[Tensor], may_write: bool = True) -> Iterator[None]:
         """Within it, these tensors and those that this thread makes stay on the device."""
         local, pins = self._mode.local, list[Page]()
         outer = getattr(local, "scope", None)
         try:
-            self._hold(tensors, pins)
+            self._hold(tensors, pins, may_write)
             local.scope = pins
             yield
         finally:
@@ -118,7 +131,7 @@ class Doors:
 
     def _copying(self, real: Any) -> Any:
         def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            with self.scope([tensor]):
+            with self.scope([tensor], may_write=False):
                 return real(tensor, *args, **kwargs)
 
         return method
@@ -144,6 +157,15 @@ class Doors:
 
         return method
 
+    def around_function(
+        self, kind: type, tensors: Iterable[Tensor], is_backward: bool
+    ) -> AbstractContextManager[None]:
+        """For the forward or the backward of a custom autograd Function."""
+        if internals.is_checkpoint(kind):
+            return nullcontext()
+        above, scope = self._mode.above, self.scope(tensors)
+        return above.around_function(kind, is_backward, scope) if above else scope
+
     def _showing_the_storage(self, real: Any) -> Any:
         """safetensors asks for every storage before it saves any, to find those that are shared."""
         pointing = self._pointing(real)
@@ -167,10 +189,10 @@ class Doors:
 
     def _backward(self, real: Any) -> Any:
         def method(node: Any, *args: Any) -> Any:
-            if internals.is_checkpoint(type(node)):
-                return real(node, *args)
-            kept = pytree.tensors_in((args, vars(node)))
-            with self.scope(itertools.chain(kept, internals.peek_saved(node))):
+            kept = itertools.chain(
+                pytree.tensors_in((args, vars(node))), internals.peek_saved(node)
+            )
+            with self.around_function(type(node), kept, is_backward=True):
                 return real(node, *args)
 
         return method

@@ -1,7 +1,7 @@
 """Ends paging, so that no tensor is left without its data.
 
-Nothing here needs new memory, on the device or on the host. What is away and finds no room on the
-device becomes a host tensor on the very storage that holds its copy.
+None of it depends on new memory, on the device or on the host. What is away and finds no room on
+the device becomes a host tensor on the very storage that holds its copy.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def move_state_to_host(store: Store, optimizer: Optimizer) -> list[tuple[Tensor,
     for tensor in state_of(optimizer):
         page = store.find(internals.storage_of(tensor))
         if page is not None and page.tier <= Tier.DUE_STATE:
-            store.send_unpinned(page)
+            store.send_pageable(page)
             if page.copy is not None:
                 moved.append((tensor, tensor.device))
     _leave_on_host(store, [tensor for tensor, _ in moved])
@@ -81,18 +81,22 @@ def bring_back(mode: PagingMode) -> int:
     bases = heap.arrays(map(internals.base_of, tensors))
     stranded = 0
     while True:
-        stranded += sum(page.nbytes for page in store.away.values())
+        away = _bytes_away(store)
         store.wait()
         _save_graphs(store, tensors)
         _leave_on_host(store, (*tensors, *bases, *gradients))
+        stranded += away - _bytes_away(store)  # a page goes once its tensors are host tensors
         # What is still away has a holder in C++, which cannot be given a host tensor. So it has to
-        # come back, even if others leave for it.
+        # come back, even if others leave for it. Each is pinned for that, and so tried only once.
         unreachable = [page for page in store.away.values() if not page.pins]
-        stranded -= sum(page.nbytes for page in store.away.values())
         if not unreachable:
             return stranded
         for page in unreachable:
             _insist(mode, page)
+
+
+def _bytes_away(store: Store) -> int:
+    return sum(page.nbytes for page in store.away.values())
 
 
 def _insist(mode: PagingMode, page: Page) -> None:
@@ -118,12 +122,10 @@ def _save_graphs(store: Store, tensors: list[Tensor]) -> None:
     """What a graph has saved and is away stays on the host until a backward asks for it."""
 
     def pack(tensor: Tensor) -> Any:
-        values = store.on_host(tensor) if host.is_array(tensor) else None
-        return (tensor.detach() if values is None else values), tensor.device
+        return store.on_host(tensor), tensor.device
 
     def is_away(tensor: Tensor) -> bool:
         return host.is_array(tensor) and store.on_host(tensor) is not None
 
     for node in graph.walk(tensor.grad_fn for tensor in tensors):
-        if any(map(is_away, internals.peek_saved(node))):
-            internals.replace_saved(node, pack, lambda kept: kept[0].to(kept[1]))
+        internals.replace_saved(node, pack, lambda kept: kept[0].to(kept[1]), is_away)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Hashable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from jupyter_gpu.fitting.operators import (
 )
 from jupyter_gpu.fitting.paging.compaction import compact
 from jupyter_gpu.fitting.paging.headroom import Headroom
-from jupyter_gpu.fitting.paging.room import Meter, Room, key_of
+from jupyter_gpu.fitting.paging.room import Room, key_of
 from jupyter_gpu.fitting.paging.store import Page, Store, Tier
 from jupyter_gpu.fitting.paging.tiles import Oversized
 from jupyter_gpu.fitting.utils import cards, errors, host, internals, rng
@@ -32,16 +32,33 @@ from jupyter_gpu.fitting.utils.rng import RngState
 
 _ADD = torch.ops.aten.add.Tensor
 _CPU = torch.device("cpu")
+_RNG_STATE = 1 << 13  # bytes at most
 _LARGE = 1 << 20  # bytes, beside which asking the allocator takes little time
 
 
+class Above(Protocol):
+    """What sees each operator before the pager does, and may put it off."""
+
+    @property
+    def can_take_over(self) -> bool:
+        """Whether it has a better way than tiles for an operator that is too large."""
+
+    def dispatch(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def is_empty(self, storage: torch.UntypedStorage) -> bool: ...
+    def expose(self, tensors: Iterable[Tensor], may_write: bool) -> None: ...
+    def around_function(
+        self, kind: type, is_backward: bool, scope: AbstractContextManager[None]
+    ) -> AbstractContextManager[None]: ...
+
+
 class PagingMode(internals.DispatchMode):
-    """Threads share it. Its books are kept under a lock, which no kernel runs under."""
+    """Threads share it. Its books are kept under a lock. Only an oversized operator runs there."""
 
     def __init__(self, on_oom: Callable[[BaseException], bool]) -> None:
         super().__init__()
         self.store, self.lock, self.is_on = Store(), threading.RLock(), True
-        self.room, self.meters = Room(self.store), [Meter()]
+        self.room = Room(self.store)
+        self.shortfall = 0  # the most bytes that have been lacking, since that was last reset
         self.headroom = Headroom(self.store, self.lock)
         self.adopts_older = self.evicts = True
         self.was_short = False  # since that was last reset, counting the pages that are away
@@ -49,8 +66,15 @@ class PagingMode(internals.DispatchMode):
         self.recent_peak = 0  # the same, within one model call
         # The pages that a thread's `operator` and `scope` have pinned.
         self.local = threading.local()
+        self.above: Above | None = None
         self._on_oom = on_oom
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else Dynamo would compile nothing under it."""
+        return True
+
+    @internals.hidden_from_the_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and is_for_a_subclass(types):
             return func(*args, **(kwargs or {})) if internals.is_symbolic() else NotImplemented
@@ -62,15 +86,71 @@ class PagingMode(internals.DispatchMode):
                 return func(*args, **kwargs)
             if operator.is_composite:
                 return internals.decompose(self, func, args, kwargs)
-            if operator.is_view and not self.store.away and args and host.is_dense(args[0]):
+            if self.above:
+                return self.above.dispatch(func, operator, args, kwargs)
+            return self.run(func, operator, args, kwargs)
+
+    def run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One operator that is not composite, with this mode off."""
+        if operator.is_view and not self.store.away and args and host.is_dense(args[0]):
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:
+                if not self.store.away:  # or else another thread has just sent it away
+                    raise
+        if operator.is_over_lists:
+            return self._over_lists(func, operator, args, kwargs)
+        return self._run(func, operator, args, kwargs)
+
+    def nbytes_of(self, storage: torch.UntypedStorage) -> int:
+        """Also while it is away."""
+        page = self.store.find(storage)
+        return page.nbytes if page and page.copy is not None else storage.nbytes()
+
+    def is_pinned(self, storage: torch.UntypedStorage) -> bool:
+        """Whether its address is in use."""
+        page = self.store.find(storage)
+        return bool(page and page.pins)
+
+    @property
+    def is_in_a_scope(self) -> bool:
+        """Whether native code on this thread may be using the address of whatever is made."""
+        return getattr(self.local, "scope", None) is not None
+
+    def leave_scope(self) -> None:
+        """Ends the innermost early, where it has turned out to be needless."""
+        with self.lock:
+            while self.local.scope:
+                self.local.scope.pop().pins -= 1
+        self.local.scope = None
+
+    def discard(self, storage: torch.UntypedStorage) -> bool:
+        """Empties a storage that an operator has made, unless its address may be known."""
+        with self.lock:
+            page = self.store.find(storage)
+            return bool(page and page.tier is Tier.MADE and self.store.discard(page))
+
+    def move_into(self, empty: torch.UntypedStorage, source: torch.UntypedStorage) -> None:
+        """Gives an empty storage the data of another, which nobody else uses."""
+        with self.lock:
+            store, page, nbytes = self.store, self.store.find(source), self.nbytes_of(source)
+            while page is None or page.copy is None:
                 try:
-                    return func(*args, **kwargs)
-                except RuntimeError:
-                    if not self.store.away:  # or else another thread has just sent it away
+                    store.grow(empty, nbytes)
+                except torch.OutOfMemoryError as error:
+                    if page and page.tier is not Tier.FIXED:  # there is no room for it twice
+                        store.send_pageable(page)
+                    if not ((page and page.copy is not None) or self.make_room(error)):
                         raise
-            if operator.is_over_lists:
-                return self._over_lists(func, operator, args, kwargs)
-            return self._run(func, operator, args, kwargs)
+                else:
+                    empty.copy_(source)
+                    break
+            store.adopt(empty, nbytes, page.copy if page else None)
+
+    def wait_for_other_streams(self) -> None:
+        """For work that was called on one stream and runs on another."""
+        with self.lock:
+            self.store.wait_if_many_streams()
 
     def page_of(self, tensor: Tensor, tier: Tier = Tier.OLDER, made: bool = False) -> Page | None:
         """Its storage's page, which is added to that tier if there is none yet."""
@@ -81,6 +161,11 @@ class PagingMode(internals.DispatchMode):
         storage = internals.storage_of(tensor)
         page = self.store.find(storage)
         if page is None:
+            if internals.is_zero_tensor(tensor) or (self.above and self.above.is_empty(storage)):
+                return None
+            # A generator reads its state past the dispatcher.
+            if tensor.is_cpu and tensor.dtype is torch.uint8 and storage.nbytes() <= _RNG_STATE:
+                tier = Tier.FIXED
             page = self.store.add(storage, tier if made or self.adopts_older else Tier.FIXED, made)
         is_weight = type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
         if is_weight and page.tier is not Tier.FIXED:
@@ -114,7 +199,7 @@ class PagingMode(internals.DispatchMode):
                 return result
             if operator.is_view and _is_only_a_shape(func, operands):
                 return view_without_data(func, operator.bind(args, kwargs))
-            return self._persist(func, operator, args, kwargs, operands, pages)
+            return self._run_until_it_fits(func, operator, args, kwargs, operands, pages)
         finally:
             self.local.operator = None
             with self.lock:
@@ -127,7 +212,7 @@ class PagingMode(internals.DispatchMode):
                 pages.append(page)
                 page.pins += 1
 
-    def _persist(
+    def _run_until_it_fits(
         self,
         func: Any,
         operator: Operator,
@@ -136,8 +221,11 @@ class PagingMode(internals.DispatchMode):
         operands: list[Tensor],
         pages: list[Page],
     ) -> Any:
-        """Runs the operator until it has found room."""
-        room, key, need, failures, free, lacked = self.room, None, 0, 0, 0, 0
+        """Sends pages away and runs the operator, as often as it takes."""
+        room, key, failures = self.room, None, 0
+        need = 0  # the bytes to make room for
+        free = 0  # those that were free when it last failed
+        needed = 0  # those, and the ones that it then asked for
         device = pages[0].device if pages and "device" not in kwargs else None
         device = device or device_of(operator.bind(args, kwargs))
         takes_room = not operator.writes
@@ -146,7 +234,7 @@ class PagingMode(internals.DispatchMode):
         start = Start(operator, args, kwargs, device) if Start.matters(operator) else None
         first: Any = None  # the first OOM
         if device in room.limits:
-            key = key_of(func, args, operands)
+            key = key_of(func, args, kwargs, operands)
             need = room.need(key, lambda: _bytes(func, operator, args, kwargs)) if takes_room else 0
         if not (self.evicts or any(page.copy is not None for page in pages)):
             if device in room.limits and need > room.free(device):
@@ -182,13 +270,13 @@ class PagingMode(internals.DispatchMode):
                 # It may also have been somebody else's memory, for a moment.
                 if has_freed or (failures == 1 and (figures.free or 0) >= asked):
                     continue
-                key = key_of(func, args, operands)
+                key = key_of(func, args, kwargs, operands)
                 with self.lock:
                     self.headroom.keep(device)
                     free = room.ran_out(device, figures)
-                    lacked = free + asked
-                    room.failed(key, lacked if free >= asked else asked, has_gaps=free >= asked)
-                    need = max(2 * need * (failures > 1), need, lacked)
+                    needed = free + asked
+                    room.failed(key, needed if free >= asked else asked, has_gaps=free >= asked)
+                    need = max(2 * need * (failures > 1), need, needed)
                     if self.store.evict(device, need - room.free(device)):
                         continue
                     if not self._last_resort(device, asked):
@@ -196,13 +284,13 @@ class PagingMode(internals.DispatchMode):
                     room.look_again()
             else:
                 made = self._note(operator, operands, pages, result, key)
-                if lacked and free >= made:  # so it takes a workspace, or found only gaps
-                    room.failed(key, lacked, has_gaps=True)
-                    room.margins[device] = max(room.margins[device], lacked - made)
+                if needed and free >= made:  # so it takes a workspace, or found only gaps
+                    room.failed(key, needed, has_gaps=True)
+                    room.margins[device] = max(room.margins[device], needed - made)
                 if device in room.limits:
                     # Under any mode, autograd adds up gradients out of place.
                     own = made if func is _ADD and internals.in_backward() else 0
-                    self._lacked(max(room.shortfall(device) - own, lacked > 0 and not own))
+                    self._lacked(max(room.shortfall(device) - own, needed > 0 and not own))
                 forget(first)
                 return result
         given = operator.bind(args, kwargs)
@@ -232,7 +320,7 @@ class PagingMode(internals.DispatchMode):
 
     def _lacked(self, size: int) -> None:
         if size > 0:
-            self.meters[-1].shortfall = max(self.meters[-1].shortfall, size)
+            self.shortfall = max(self.shortfall, size)
             self.was_short = True
 
     def bring(
@@ -330,6 +418,8 @@ class PagingMode(internals.DispatchMode):
         self, func: Any, given: dict[str, Any], pages: list[Page], key: Hashable
     ) -> Any:
         """Raises NotImplementedError if there is no way."""
+        if self.above and self.above.can_take_over:
+            raise NotImplementedError
         store, room, card = self.store, self.room, device_of(given)
         card = pages[0].device if pages and card == _CPU else card
         with self.lock:
@@ -417,7 +507,7 @@ class Start:
             self._statistics = [(tensor, tensor.clone()) for tensor in found]
 
     def restore(self) -> None:
-        if self._rng_state and self._rng_state.moved():
+        if self._rng_state and self._rng_state.torch_has_drawn():
             self._rng_state.restore()
         for tensor, values in self._statistics or ():
             tensor.copy_(values)

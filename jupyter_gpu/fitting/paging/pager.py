@@ -6,8 +6,8 @@ import functools
 import gc
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,9 +23,8 @@ from jupyter_gpu.fitting.paging.ending import (
     move_state_to_host,
     state_fits,
 )
-from jupyter_gpu.fitting.paging.mode import PagingMode
+from jupyter_gpu.fitting.paging.mode import Above, PagingMode
 from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, state_of, weights_of
-from jupyter_gpu.fitting.paging.room import Meter
 from jupyter_gpu.fitting.paging.store import Tier
 from jupyter_gpu.fitting.paging.threads import Threads
 from jupyter_gpu.fitting.utils import graph, heap, host, internals, pytree
@@ -43,10 +42,9 @@ class Pager:
     def __init__(self) -> None:
         self.mode: PagingMode | None = None
         self.has_run_out = False  # in this cell
-        self.graphs: Callable[[], Iterable[Tensor]] = tuple  # tensors that wait for a backward
         self.stranded = self.state_on_host = 0  # bytes that `stop` could not bring back
         self.on_oom: Callable[[BaseException], bool] = lambda _: False  # did it free memory
-        self._sent = self._spared = 0
+        self._sent = 0
         self._doors: Doors | None = None
         self._threads: Threads | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -58,22 +56,11 @@ class Pager:
         return self._sent + (self.mode.store.sent if self.mode else 0)
 
     @property
-    def needed(self) -> int:
-        """The same, less what a micro-batch that lacked nothing has sent as a precaution."""
-        return self.sent - self._spared
-
-    @property
     def has_pages_away(self) -> bool:
         if self.mode:
             with self.mode.lock:
                 self.mode.store.sweep()
         return bool(self.mode and self.mode.store.away)
-
-    def make_way(self) -> None:
-        """Takes the mode off in mid-call, while nothing is away. `stop` closes the doors."""
-        if self.mode:
-            internals.remove_dispatch_mode(self.mode)
-            self.mode.is_on = False
 
     def abandon(self) -> None:
         """Takes everything off, and fetches nothing."""
@@ -81,13 +68,7 @@ class Pager:
             internals.remove_dispatch_mode(self.mode)
             self._close(self.mode)
 
-    @property
-    def is_on(self) -> bool:
-        return bool(self.mode and self.mode.is_on)
-
     def start(self) -> None:
-        if self.mode and not self.mode.is_on:
-            self.stop()
         if self.mode is None:
             mode = self.mode = PagingMode(self._ran_out)
             self._doors, self._has_adopted = Doors(mode), False
@@ -103,17 +84,24 @@ class Pager:
                 [(x, card) for x, card in gradients if x is not None and x.is_cpu], Tier.MADE
             )
 
+    def put_under(self, above: Above) -> None:
+        """Until it stops."""
+        assert self.mode and self._doors
+        self.mode.above = above
+        self._doors.open_numbers()
+
     def _ran_out(self, error: BaseException) -> bool:
         self.has_run_out = True
         has_freed = self.on_oom(error)
         if self._doors and not self._has_adopted:
             self._has_adopted = True
             self._doors.open_constructors()
-            self._reach_running_threads()
+            self.reach_running_threads()
             self._adopt()
         return has_freed
 
-    def _reach_running_threads(self) -> None:
+    def reach_running_threads(self) -> None:
+        """Before any storage is without its data."""
         if self._threads:
             self._threads.reach_running()
 
@@ -133,7 +121,7 @@ class Pager:
                     self.mode.page_of(weight)
                     if weight.is_leaf and weight.grad is not None:
                         self.mode.page_of(weight.grad, Tier.MADE)
-            nodes = graph.walk(tensor.grad_fn for tensor in self.graphs())
+            nodes = graph.walk(tensor.grad_fn for tensor in tensors)
             for node in sorted(nodes, key=internals.sequence_number):
                 for tensor in internals.peek_saved(node):
                     older = host.is_weight(tensor) or tensor.grad_fn is None
@@ -192,36 +180,9 @@ class Pager:
                 default=None,
             )
 
-    @contextmanager
-    def metered(self) -> Iterator[Meter]:
-        """What is lacking within it is not counted by any meter around it."""
-        meter, meters = Meter(), self.mode.meters if self.mode else []
-        start = self.needed
-        try:
-            meters.append(meter)
-            yield meter
-        finally:
-            meters[:] = [other for other in meters if other is not meter]
-            self._spared += 0 if meter.shortfall else self.needed - start
-
-    @contextmanager
-    def resting(self) -> Iterator[None]:
-        """Off within it, unless an OOM has taught it something that it would forget."""
-        if rests := self.is_on and not self.has_run_out:
-            self.stop()
-        try:
-            yield
-        finally:
-            if rests:
-                self.start()
-
     def standing_by(self) -> Replaced:
         """Within it, an operator that does not fit raises its OOM, and nothing leaves for it."""
         return Replaced([(vars(self.mode), "evicts", False)] if self.mode else [])
-
-    def state_bytes(self) -> int:
-        pages = list(self.mode.store.pages.values()) if self.mode else []
-        return sum(page.size for page in pages if page.tier <= Tier.DUE_STATE)
 
     def start_counting(self) -> int:
         """Returns the bytes that have been made under the mode, to hand to `most_since`."""
@@ -236,16 +197,21 @@ class Pager:
         return max(0, self.mode.recent_peak - start) if self.mode else 0
 
     def take_shortfall(self) -> int:
-        """What has been lacking outside all meters, since this was last asked."""
-        meter = self.mode.meters[0] if self.mode else Meter()
-        shortfall, meter.shortfall = meter.shortfall, 0
+        """The most that has been lacking, since this was last asked."""
+        if self.mode is None:
+            return 0
+        shortfall, self.mode.shortfall = self.mode.shortfall, 0
         return shortfall
 
     def around_function(self, kind: type, args: Any) -> AbstractContextManager[None]:
         """For the forward of a custom autograd Function."""
-        if self._doors is None or internals.is_checkpoint(kind):
+        if self._doors is None:
             return nullcontext()
-        return self._doors.scope(pytree.tensors_in(args))
+        return self._doors.around_function(kind, pytree.tensors_in(args), is_backward=False)
+
+    def around_kernel(self, args: Any) -> AbstractContextManager[None]:
+        """For native code that is handed these."""
+        return self._doors.scope(pytree.tensors_in(args)) if self._doors else nullcontext()
 
     def stop(self) -> None:
         """Safe to repeat. An interrupt has to wait until every tensor has its data."""
@@ -322,7 +288,7 @@ class Pager:
         assert self.mode
         store = self.mode.store
         self.has_run_out = True
-        self._reach_running_threads()
+        self.reach_running_threads()
         with internals.no_modes(), self.mode.lock:
             for tensor, device in moved:
                 made, values = without_data(tensor, device), internals.storage_of(tensor)

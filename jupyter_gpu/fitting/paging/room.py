@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,13 +15,6 @@ from jupyter_gpu.fitting.utils.errors import Figures
 
 _MOST_KNOWN = 1 << 15
 _LEAST_SPARE, _MOST_SPARE = 1 << 11, 1 << 25
-
-
-@dataclass
-class Meter:
-    """By how many bytes the code within it needed more than there is."""
-
-    shortfall: int = 0
 
 
 class Room:
@@ -99,7 +91,8 @@ class Room:
             self._needs[key] = max(size, self._needs.get(key, 0))
 
 
-def key_of(func: Any, args: tuple[Any, ...], operands: list[Tensor]) -> Hashable:
+def key_of(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Hashable:
     """Calls with the same key nearly always make results of the same size."""
-    sizes = [tuple(arg) for arg in args if type(arg) is list and arg and type(arg[0]) is int]
-    return func, *sizes, *[(tensor.shape, tensor.dtype) for tensor in operands]
+    lists = [arg for arg in args if isinstance(arg, list | tuple) and arg]
+    sizes = [tuple(each) for each in lists if type(each[0]) is int]
+    return func, kwargs.get("dtype"), *sizes, *[(tensor.shape, tensor.dtype) for tensor in operands]

@@ -73,6 +73,21 @@ class Store:
         self.held[page.device] -= page.size
         self.pages.pop(page.key, None)
 
+    def discard(self, page: Page) -> bool:
+        """Gives up its data, here or away. False if somebody may be using that."""
+        storage = page.storage()
+        if (
+            storage is None
+            or page.pins
+            or not (page.copy is not None or _can_shrink(storage, page))
+        ):
+            return False
+        if storage.nbytes():
+            storage.resize_(0)
+        self.bar_reads(storage)
+        self._drop(page)
+        return True
+
     def find(self, storage: Storage) -> Page | None:
         page = self.pages.get(id(storage))
         return page if page and page.storage() is storage else None
@@ -83,11 +98,21 @@ class Store:
             self._drop(stale)
         page = Page(weakref.ref(storage, lambda _: dead.append(key)), key, storage.device)
         self.pages[key] = page
-        self.measure(page, storage.nbytes())
+        # NumPy's memory is not the allocator's, which gains nothing when that is freed.
+        is_ours = storage.resizable() or page.device.type != "cpu"
+        self.measure(page, storage.nbytes() if is_ours else 0)
         if not made:
             self.older[page.device] += page.size
         self.place(page, tier if page.nbytes > _BLOCK else Tier.FIXED)
         return page
+
+    def adopt(self, storage: Storage, nbytes: int, copy: Storage | None) -> None:
+        """Makes a page for a storage that was empty. With a `copy`, it is away from the start."""
+        page = self.add(storage, Tier.MADE, made=True)
+        self.measure(page, nbytes)
+        if copy is not None:
+            self.left(page, copy)
+        self.place(page, Tier.MADE if nbytes > _BLOCK or copy is not None else Tier.FIXED)
 
     def measure(self, page: Page, nbytes: int) -> None:
         size = -(-nbytes // _BLOCK) * _BLOCK if page.device.type == "cuda" else nbytes
@@ -128,7 +153,7 @@ class Store:
         enough = (page for page in cold if page.size >= wanted and page.tier is cold[0].tier)
         return min(enough, key=lambda page: page.size)
 
-    def send_unpinned(self, page: Page) -> None:
+    def send_pageable(self, page: Page) -> None:
         """For a copy that is made only once. The page stays if the host has no room."""
         storage = page.storage()
         if storage is not None and page.copy is None and _can_shrink(storage, page):
@@ -151,22 +176,28 @@ class Store:
         self.gone[page.device] += page.size
         self.sent += page.nbytes
         if (storage := page.storage()) is not None:
-            storage.resize_(0)
-            internals.bar_reads(storage)
+            if storage.nbytes():
+                storage.resize_(0)
+            self.bar_reads(storage)
 
     def fetch(self, page: Page) -> None:
         """May run out of memory, and the page is then still away."""
         storage = page.storage()
         if storage is not None and page.copy is not None:
-            if storage.nbytes() != page.nbytes:
-                # Asked for as a tensor's memory is, so that any limit on those holds here too.
-                torch.empty(page.nbytes, dtype=torch.uint8, device=page.device)
-            internals.allow_reads(storage)
-            if storage.nbytes() != page.nbytes:
-                storage.resize_(page.nbytes)
+            self.grow(storage, page.nbytes)
             self._copy(storage, page.copy, page)
         self._arrived(page)
         self.place(page, page.tier)
+
+    def grow(self, storage: Storage, nbytes: int) -> None:
+        """Gives an empty storage its memory. May run out of that."""
+        is_empty = storage.nbytes() != nbytes  # or else an interrupt has come after this, last time
+        if is_empty:
+            # Asked for as a tensor's memory is, so that any limit on those holds here too.
+            torch.empty(nbytes, dtype=torch.uint8, device=storage.device)
+        internals.allow_reads(storage)
+        if is_empty:
+            storage.resize_(nbytes)
 
     def _arrived(self, page: Page) -> None:
         buffer, page.copy = page.copy, None
@@ -183,7 +214,7 @@ class Store:
         to.copy_(values, non_blocking=queued)
 
     def follow_stream(self, device: torch.device) -> None:
-        """Before a copy, and before any operator once there has been one."""
+        """Before a copy, before any operator once there has been one, and as one is recorded."""
         if device.type != "cuda" or self._many_streams or cards.is_capturing():
             return
         stream = internals.current_stream(device)
@@ -192,6 +223,15 @@ class Store:
             self._streams[device] = stream
         elif stream != self._streams[device]:
             self._many_streams = True
+            self.wait()
+
+    def bar_reads(self, storage: Storage) -> None:
+        """Not with many streams or cards: autograd takes the address of a gradient that crosses."""
+        if not self._many_streams and len(self._streams) < 2:
+            internals.bar_reads(storage)
+
+    def wait_if_many_streams(self) -> None:
+        if self._many_streams:
             self.wait()
 
     def on_host(self, tensor: Tensor) -> Tensor | None:

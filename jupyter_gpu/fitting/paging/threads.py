@@ -30,6 +30,7 @@ class Threads:
         self._mode = mode
         self._home = threading.current_thread()
         self._is_open = True
+        self._has_reached_all = False
         self._reached: set[threading.Thread] = set()  # those that have the mode now
         self._start = Patch(threading.Thread, "start", self._starting(threading.Thread.start))
 
@@ -38,6 +39,9 @@ class Threads:
 
     def reach_running(self) -> None:
         """Before anything leaves the device. Until then, they need not pay for the mode."""
+        if self._has_reached_all:
+            return
+        self._has_reached_all = True
         # The others are C++'s, such as autograd's, which get their modes from whom they work for.
         running = [each for each in threading.enumerate() if internals.is_pythons(each)]
         _send([each for each in running if each is not self._home], self._put_on)

@@ -61,6 +61,8 @@ class Oversized:
             likes = on_meta(self._func, self._given)
         except (RuntimeError, NotImplementedError):  # as where a shape depends on the values
             return self._on_the_host([])
+        if operator.name in _EMPTY:
+            return self._away_from_the_start(likes)
         results = results_in(likes)
         use = Use(operator.name, operator.is_pointwise, self._given, self._operands, results)
         plans = [self._plan(axis, results, room) for axis in axes(use) or ()]
@@ -74,7 +76,8 @@ class Oversized:
 
     def _plan(self, axis: Axis, results: list[Tensor], room: int) -> tuple[int, Axis, int] | None:
         """The number of tiles along this axis, and its length."""
-        if PRIVATE in axis.outs or axis.counter is not None or self._operator.name in _UNTILED:
+        is_unusual = axis.counter is not None or axis.granule > 1
+        if PRIVATE in axis.outs or is_unusual or self._operator.name in _UNTILED:
             return None
         outs = [None if dim == SUMMED else dim for dim in axis.outs]
         pairs = [*zip([t for _, t in self._operands], axis.ins, strict=True)]
@@ -148,7 +151,8 @@ class Oversized:
             if dim is None:
                 return cast(Tensor, whole)
             part = self._on_device(tensor, self._readable(tensor).narrow(dim, start, size))
-            return part.contiguous() if self._operator.name.startswith("cudnn_") else part
+            keeps_gaps = self._operator.takes_any_strides or not tensor.is_contiguous()
+            return part if keeps_gaps and "cudnn_" not in self._operator.name else part.contiguous()
 
         return results_in(call_with(self._func, given, piece))
 
@@ -195,7 +199,8 @@ class Oversized:
 
 
 # Their arguments tell the length of the axis in ways that `_SIZES` does not cover.
-_UNTILED = ("repeat", "native_group_norm", "empty_strided", "new_empty_strided")
+_UNTILED = "repeat", "native_group_norm", "native_group_norm_backward"
+_EMPTY = "empty", "empty_strided", "new_empty", "new_empty_strided"
 
 
 def _laid_out(like: Tensor, tile: Tensor) -> Tensor:

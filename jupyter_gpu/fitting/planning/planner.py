@@ -1,324 +1,242 @@
-"""Decides how each call is run, and learns from each one that fails."""
+"""Chooses among splitting, tiles and recomputation, by what each would cost.
+
+A cost is in bytes that the card reads and writes. A launch counts as a share of the room, which is
+about true of real cards, and what does not fit counts as copies to the host and back.
+"""
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-from torch import nn
+from jupyter_gpu.fitting.planning.chunks import body_of
+from jupyter_gpu.fitting.planning.following import Following
+from jupyter_gpu.fitting.planning.passes import Pass, split
+from jupyter_gpu.fitting.planning.peeling import peeled
+from jupyter_gpu.fitting.planning.recomputation import with_recomputation
+from jupyter_gpu.fitting.planning.seeds import guesses
+from jupyter_gpu.fitting.programs import Body, Loop, Op, Program
 
-from jupyter_gpu.fitting.batching import head_shapes
-from jupyter_gpu.fitting.capture import Call
-from jupyter_gpu.fitting.paging import Pager
-from jupyter_gpu.fitting.planning import memory
-from jupyter_gpu.fitting.planning.budget import Budget, is_over_budget
-from jupyter_gpu.fitting.planning.leftovers import Leftovers
-from jupyter_gpu.fitting.planning.memory import Shortage
-from jupyter_gpu.fitting.planning.memory_model import WORTH_GROWING, MemoryModel, tile_budget
-from jupyter_gpu.fitting.planning.plans import (
-    PLAIN,
-    Checkpoint,
-    Hints,
-    MicroBatch,
-    Offload,
-    Paged,
-    Plain,
-    Plan,
-    Role,
-    Tiled,
-)
-from jupyter_gpu.fitting.planning.proving import Prover
-from jupyter_gpu.fitting.planning.site import Site
-from jupyter_gpu.fitting.planning.trial import CHANGES
-from jupyter_gpu.fitting.utils import errors, graph
-from jupyter_gpu.fitting.utils.errors import Reason, Why
-from jupyter_gpu.fitting.utils.journal import Journal
-from jupyter_gpu.fitting.utils.logs import log
-from jupyter_gpu.fitting.verify import (
-    Proof,
-)
-
-_KEPT_AT_FIRST = 0.3  # of the layers; the second stage of checkpointing keeps the last block only
-_SAFELY_SMALLER = 0.6  # of the work that did not fit, where there is no estimate
-_MOST_REMEMBERED = 256
+_LAUNCH = 1 / 4000  # of the room: 10 µs at 400 GB/s, on a card of 16 GB
+_PAGED = 60  # for a byte that goes to the host and back
+_NOT_FITTING = 1.5  # times the cost, since paging also needs a host that has the room
+_FOR_A_LOOP = 1 / 4  # of the room, which recomputation around a loop leaves to its chunks
+_MOST_SPLITS = 3  # side by side, as for two towers of different widths
+_MAIN_SHARE = 1 / 4  # of a program's operators
+_MOST_PASSES = 6  # of a split that was asked for. With more, the samples meet all the time
+_MOST_NESTED = 2  # tiles within micro-batches
+_MOST_PEELS = 2
+_MOST_ROUNDS = 3  # of recomputation
+_FINALISTS = 2
 
 
-class Remembered(NamedTuple):
-    """What earlier runs have learnt, by the cell and the model's build, and which cell this is."""
+class Wishes(NamedTuple):
+    room: int  # bytes
+    batch: int | None = None  # a guess of the number of samples
+    micro_batch: int | None = None  # the most samples at a time, even where more would fit
 
-    sites: dict[Hashable, Site]
-    cell: Hashable
 
+class Plan(NamedTuple):
+    program: Program
+    samples: int | None  # of the loop that does the most, if it runs over the batch
+    size: int | None  # of that loop's chunks
+    has_tiles: bool
+    recomputes: bool
+    unchanged_peak: int  # the bytes that the program would take as it was recorded
 
-class Planner:
-    """Keeps a `Site` for each model, and turns what that knows into a `Plan`."""
-
-    def __init__(
-        self,
-        micro_batch: int | None,
-        exact: bool,
-        budget: Budget,
-        remembered: Remembered,
-        pager: Pager,
-        journal: Journal,
-    ) -> None:
-        self._pager, self._journal = pager, journal
-        self.state_is_paged = False  # an optimizer's, which then leaves its room to the model
-        self.is_crowded = False  # by the activations of a paged call, which can leave for others
-        self.micro_batch, self.exact = micro_batch, exact
-        self._budget, self._remembered = budget, remembered
-        self._sites: dict[Hashable, Site] = {}
-        # BatchNorm on micro-batches changes what a model learns, so the user has to ask for it.
-        self.splits_batchnorm = micro_batch is not None and not exact
-        self.leftovers = Leftovers(journal.say)
-        self.prover = Prover(exact, self.splits_batchnorm, pager, journal)
-
-    def site(self, call: Call) -> Site:
-        sites = call.anatomy.sites
-        site: Site | None = sites.get(
-            key := (self, call.method, call.settings.grad, call.module.training)
-        )
-        if site is None:
-            build = self._remembered.cell, call.name, tuple(w.shape for w in call.weights), *key[1:]
-            known = self._remembered.sites.get(build)
-            if known and self._was_starved(call, known.memory):
-                log.debug("%s has more room than in the last run, so it starts afresh", call.name)
-                known = None
-            site = known.lessons() if known else Site(self.micro_batch)
-            site.meet(call, self.exact, known)
-            sites[key] = self._sites[build] = site
-        return site
-
-    def _was_starved(self, call: Call, known: MemoryModel) -> bool:
-        """Whether the earlier run had much less room. Its sizes then say little about this one."""
-        if known.room is None or self._budget.counts(call.devices()):
-            return False
-        more = int(WORTH_GROWING * known.room) + known.old_gradients
-        return memory.larger_room(call.shares(), known.room, more) >= more
-
-    def remember(self, refused: bool) -> None:
-        kept = self._remembered.sites
-        for build, site in self._sites.items():
-            kept.pop(build, None)
-            site.trial.cannot_page()  # which lets go of a batch
-            if site.memory.room is not None and not (site.gave_up or refused):
-                kept[build] = site.lessons(with_proofs=True)
-        for oldest in list(kept)[:-_MOST_REMEMBERED]:
-            del kept[oldest]
-
-    def look_for_room(self, call: Call, site: Site) -> None:
-        model = site.memory
-        if model.due_for_a_look() and model.room is not None:
-            if self._budget.counts(call.devices()):
-                site.grow(self._budget.room())
-            elif call.work() >= model.too_big * _SAFELY_SMALLER or site.asked:
-                enough = model.enough(site.proofs.costs())
-                site.grow(memory.larger_room(call.shares(), model.room, enough))
-
-    def budget_tiles(self, call: Call) -> bool:
-        """Returns whether its logits go in tiles, as they do once any model lacks memory."""
-        rooms = [s.memory.room for s in self._sites.values() if s.memory.too_big < math.inf]
-        if rooms:
-            devices = call.devices() or {torch.device("cpu")}
-            room = min(filter(None, rooms), default=None) or self._pager.room(devices, False)
-            call.tile_budget = tile_budget(room)
-        return bool(rooms and head_shapes(call.weights))
-
-    def was_paged(
-        self, site: Site, plan: Plan, work: int, shortfall: int, calls: int, blame: bool
-    ) -> None:
-        """One of that many whole calls was paged. Without `blame`, others took room too."""
-        log.debug("A step lacked %d bytes", shortfall)
-        if not self.state_is_paged or shortfall > self._pager.state_bytes():
-            site.memory.did_not_fit_plainly(work)
-            site.memory.is_stale = True
-            site.whole_was_paged(plan, work, shortfall, calls)
-            if blame:
-                site.memory.ceiling = min(site.memory.ceiling, work * 0.999)
-
-    def _measure(self, call: Call, model: MemoryModel) -> None:
-        """At the start of a call, after one that was paged."""
-        model.is_stale = False
-        self.leftovers.free()
-        memory.empty_cache()
-        devices = call.devices() or {torch.device("cpu")}
-        paged = self._pager.room(devices, self.state_is_paged, self.is_crowded)
-        queried = memory.queried_room(call.shares())
-        moved = self._pager.has_pages_away or self.state_is_paged or self.is_crowded
-        room = paged if queried is None or (moved and paged is not None) else queried
-        model.found_room(model.room if room is None else max(room, 0))
-        if room is None:
-            model.ceiling = min(model.ceiling, model.too_big / 2)
-        leaves = [weight for weight in call.weights if call.settings.grad and weight.is_leaf]
-        model.old_gradients = sum(leaf.nbytes for leaf in leaves if leaf.grad is not None)
-
-    def plan(self, call: Call, site: Site, hints: Hints) -> Plan:
-        is_whole = site.trial.has_failed or site.proofs.is_refuted(call)
-        if site.memory.is_stale and (site.memory.room is None or not is_whole):
-            self._measure(call, site.memory)
-        self.budget_tiles(call)
-        found: Proof | Why = Why(Reason.MODEL, CHANGES)
-        if self.exact and call.has_cudnn_dropout():
-            found = Why(Reason.EXACT)  # even a proof would use up its draws
-        elif not site.trial.has_failed:
-            found = self.prover.find(call, site)
-            if call.has_cudnn_dropout():
-                self._journal.differs("random draws")
-        if isinstance(found, Why):
-            plan = self._plan_whole(call, site, hints, found)
-        else:
-            plan = self._plan_split(call, site, hints, found)
-        log.debug("Plan for %s: %s, from %s", call.name, plan, site.memory)
-        return plan
-
-    def _plan_whole(self, call: Call, site: Site, hints: Hints, why: Why) -> Plan:
-        work, first = call.work(), call.tensors[0].shape[:1] if call.tensors else ()
-        asked = site.asked is not None and max(first, default=0) > site.asked
-        if work < site.memory.too_big * _SAFELY_SMALLER and not (hints.lean or asked):
-            return PLAIN
-        state, counted = site.recomputation, self._budget.counts(call.devices())
-        redraws = call.has_cudnn_dropout()
-        repeats = call.settings.grad and not (site.trial.has_failed or state.has_failed)
-        repeats = repeats and not (
-            isinstance(call.module, nn.DataParallel) or (redraws and self.exact)
-        )
-        if (
-            counted
-            and call.settings.grad
-            and (site.stage or not repeats or site.proofs.observation.effect)
-        ):
-            return Offload(why, work, last=True)
-        # Paging comes first if only a size was asked for, or recomputing would change the draws.
-        if (site.memory.too_big == math.inf or redraws) and not (counted or site.stage):
-            return Paged(why, work, last=not repeats)
-        trial = repeats and not (counted or redraws) and state.is_on_trial(self._journal.steps)
-        if work < site.too_big_in_tiles and not trial and head_shapes(call.weights):
-            return Tiled(why, work)
-        if not repeats or state.has_failed:
-            return Paged(why, work, last=True)
-        by_call = state.by_call and not site.proofs.observation.effect
-        thorough, kept = state.is_thorough, _KEPT_AT_FIRST * (not state.is_thorough)
-        last = thorough and not (trial or counted)
-        return Checkpoint(
-            why, work, last, kept, by_call, thorough and not (trial or counted), trial
+    @staticmethod
+    def unchanged(program: Program) -> Plan:
+        return Plan(
+            program, None, None, has_tiles=False, recomputes=False, unchanged_peak=program.peak
         )
 
-    def plan_part(self, call: Call, site: Site) -> MicroBatch | None:
-        """For a large part of a model that cannot be split, unless its blocks would do better."""
-        if site.memory.room is None:
-            site.memory.did_not_fit_plainly(call.work())
-            self._measure(call, site.memory)
-        spec = self.prover.find(call, site)
-        if isinstance(spec, Why) or not spec.linear or site.stage:
+    @property
+    def saves_memory(self) -> bool:
+        return bool(self.size or self.has_tiles or self.recomputes)
+
+
+def plan(program: Program, wishes: Wishes) -> Plan:
+    chosen = _Planner(wishes).best(program, wishes.room, _MOST_NESTED)
+    outer = [loop for loop in chosen.loops() if loop.size < loop.samples]
+    over_the_batch = [loop for loop in outer if loop.samples == wishes.batch]
+    if not _has_a_main_loop(over_the_batch, program):
+        over_the_batch = []
+    main = max(over_the_batch, key=lambda loop: len(loop.source.ops), default=None)
+    bodies = [body.program for loop in chosen.loops() for body in loop.bodies.values()]
+    return Plan(
+        chosen,
+        main.samples if main else None,
+        main.size if main else None,
+        has_tiles=len(over_the_batch) < len(outer) or any(body.loops() for body in bodies),
+        recomputes=any(map(_repeats_an_operator, [chosen, *bodies])),
+        unchanged_peak=program.peak,
+    )
+
+
+def _has_a_main_loop(loops: list[Loop], program: Program) -> bool:
+    """Not where the samples meet again and again, as in BatchNorm, and each loop is short."""
+    return any(len(loop.source.ops) >= _MAIN_SHARE * len(program.ops) for loop in loops)
+
+
+def _repeats_an_operator(program: Program) -> bool:
+    nodes = [op.node for op in program.ops if op.node is not None]
+    return len(set(nodes)) < len(nodes)
+
+
+def _peaks(program: Program, room: int) -> list[int]:
+    """For each stretch of operators that lies above the room, the most that it lacks."""
+    stretches = itertools.groupby(program.live, key=lambda held: held > room)
+    return [max(stretch) - room for is_above, stretch in stretches if is_above]
+
+
+class _Planner:
+    def __init__(self, wishes: Wishes) -> None:
+        self._wishes = wishes
+        self._launch = _LAUNCH * max(wishes.room, 0)
+
+    def best(self, program: Program, room: int, depth: int, peels: int = _MOST_PEELS) -> Program:
+        """`depth` is how many loops may still lie within each other."""
+        if depth == _MOST_NESTED and (asked := self._as_asked(program, room)):
+            return asked
+        if program.peak <= room:
+            return program
+        options = [program, self._recomputed(program, room)]
+        drafts = self._drafts(program, room) if depth else []
+        drafts.sort(key=lambda draft: self._draft_score(draft, room))
+        options += [self._finished(draft, room, depth) for draft in drafts[:_FINALISTS]]
+        best = min(options, key=lambda option: self._score(option, room))
+        if depth and peels and self._lacking(best, room) and (other := peeled(program)):
+            other = self.best(other, room, depth, peels - 1)
+            return min(best, other, key=lambda option: self._score(option, room))
+        return best
+
+    def _as_asked(self, program: Program, room: int) -> Program | None:
+        _, batch, most = self._wishes
+        if not (most and batch and batch > most):
             return None
-        count, work = spec.in_dims.samples(call.inputs()), call.work()
-        plan = site.split(spec, count, work, Role.REAL_OUTPUTS, True, False)
-        need = site.memory.need(spec.cost, work * plan.size / count, False)
-        return plan if need <= site.memory.usable(False) else None
+        for guess in guesses(program, batch):
+            if guess.shard.samples == batch and not guess.floor:
+                draft = split(program, Following(program, *guess))
+                loops = draft.loops() if draft else []
+                if draft and len(loops) <= _MOST_PASSES and _has_a_main_loop(loops, program):
+                    return self._finished(draft, room, _MOST_NESTED)
+        return None
 
-    def _plan_split(self, call: Call, site: Site, hints: Hints, spec: Proof) -> Plan:
-        work, trained, model = call.work(), call.settings.grad, site.memory
-        count = spec.in_dims.samples(call.inputs())
-        counted = self._budget.counts(call.devices()) and (trained or model.room is None)
-        whole = not hints.lean and count <= (site.asked or count)
-        if whole and model.fits_plainly(spec.cost, work, counted):
-            return PLAIN
-        if (
-            whole
-            and spec.has_head
-            and work < site.too_big_in_tiles
-            and model.fits_in_tiles(spec.cost, work, counted)
-        ):
-            return Tiled(Why(Reason.LOGITS), work)
-        split = functools.partial(site.split, spec, count, work, hints.role, trained, counted)
-        plan = split()
-        if (
-            len(plan.chunks) > 3
-            and not counted
-            and model.check_room(lambda room: memory.larger_room(call.shares(), room, 4 * room))
-        ):
-            plan = split()
-        if len(plan.chunks) == 1 and work > model.ceiling:
-            why = Reason.FEW_FOR_BATCHNORM if spec.batchnorm else Reason.SINGLE_SAMPLE
-            return self._plan_whole(call, site, hints, Why(why))
-        if trained and not (hints.lean or site.asked or site.trial.allows(call, spec)):
-            return Paged(Why(Reason.ON_TRIAL), work)
-        return plan
+    def _splits(self, program: Program, room: int) -> Iterator[Program]:
+        """Those that lower the peak, or remove some of several peaks."""
+        for guess in guesses(program, self._wishes.batch):
+            draft = split(program, Following(program, *guess))
+            if draft is None:
+                continue
+            has_fewer_peaks = len(_peaks(draft, room)) < len(_peaks(program, room))
+            if draft.peak < program.peak or has_fewer_peaks:
+                yield draft
 
-    def try_again(self, call: Call, site: Site) -> None:
-        """After the backward of a paged call, which is bound to its arguments again."""
-        if call.has_cudnn_dropout():
-            if self.exact:
-                return
-            self._journal.differs("random draws")
-        self.budget_tiles(call)
-        self.prover.rehearse(call, site)
+    def _drafts(self, program: Program, room: int) -> list[Program]:
+        """Programs with loops, whose chunks have no size yet."""
+        drafts = []
+        for draft in self._splits(program, room):
+            drafts.append(draft)
+            if draft.peak <= room and len(draft.loops()) <= 2:
+                return drafts  # no other guess can save a pass that is worth looking for
+        # What lies outside the loops may be too much by itself.
+        too_large = [draft for draft in drafts if max(draft.live) > room]
+        for draft in sorted(too_large, key=lambda draft: sum(_peaks(draft, room)))[:_FINALISTS]:
+            for _ in range(_MOST_SPLITS - 1):
+                if max(draft.live) <= room or not (further := list(self._splits(draft, room))):
+                    break
+                draft = min(further, key=lambda each: self._draft_score(each, room))
+                drafts.append(draft)
+        return drafts + [self._around_loops(draft, room) for draft in drafts]
 
-    def rule_out(self, call: Call, site: Site, plan: Plan | None, why: Why) -> None:
-        """A micro-batch has not behaved as the whole batch."""
-        log.debug("%s failed in micro-batches, since %s", call.name, why)
-        chunks = plan.chunks if isinstance(plan, MicroBatch) else []
-        if site.least == 1 and any(chunk.size == 1 for chunk in chunks):
-            site.least = 2  # squeeze() and the like treat a single sample differently
-        else:
-            site.proofs.disprove(call, why)
+    def _draft_score(self, draft: Program, room: int) -> float:
+        return self._score(self._with_sizes(draft, room), room)
 
-    def leftovers_were_in_the_way(self, error: BaseException) -> bool:
-        """Frees an earlier cell's failed step. If that is enough, the OOM teaches nothing."""
-        return self.leftovers.free() >= (errors.Figures.of(error).requested or 1)
+    def _around_loops(self, draft: Program, room: int) -> Program:
+        """Recomputes what lies outside the loops, so that their chunks need not be tiny."""
+        ops = []
+        for op in draft.ops:
+            if loop := op.loop:
+                wanted = min(loop.source.workspace(loop.samples), int(_FOR_A_LOOP * room))
+                op = replace(op, loop=replace(loop, workspace=max(loop.workspace, wanted)))
+            ops.append(op)
+        return self._recomputed(Program(ops, draft.targets), room)
 
-    def shortage(self, error: BaseException, freed: graph.Freed, call: Call) -> Shortage:
-        self.leftovers.free()
-        shortage = memory.measure(error, freed, call.shares())
-        if self._budget.counts(call.devices()) and is_over_budget(error):
-            shortage = shortage._replace(room=self._budget.room(), exact=True)
-        log.debug("After the OOM of %s: %s", call.name, shortage)
-        return shortage
+    def _recomputed(self, program: Program, room: int, rounds: int = _MOST_ROUNDS) -> Program:
+        """A second round lets go of some of the first one's checkpoints."""
+        options = [program]
+        for option in with_recomputation(program) if program.peak > room else ():
+            if option.peak <= room:
+                return option
+            options.append(option)
+        best = min(options, key=lambda option: option.peak)
+        return (
+            self._recomputed(best, room, rounds - 1) if rounds > 1 and best is not program else best
+        )
 
-    def forward_failed(
-        self,
-        call: Call,
-        site: Site,
-        plan: Plan,
-        shortage: Shortage,
-        in_joining: bool,
-        eased: bool,
-    ) -> bool:
-        """Returns whether another try may do better. If `eased`, other calls have made room."""
-        if isinstance(plan, MicroBatch):
-            if plan.early:  # it was never taken, rather than left unused
-                site.one_pass.allow_early()
-            if in_joining and site.memory.outputs_crowd(plan.spec.cost, plan.work, 0.2):
-                progress = site.offload_outputs() and plan.role is Role.MODEL
-                if progress or (shortage.room or 0) < (shortage.requested or 0):
-                    return progress
-        return self.tighten(call, site, plan, shortage, blame=not eased) or eased
+    def _with_sizes(self, draft: Program, room: int) -> Program:
+        """Each loop gets the fewest chunks that fit beside what is alive around it."""
+        ops = []
+        for op, held in zip(draft.ops, draft.live, strict=True):
+            if loop := op.loop:
+                size = max(loop.source.largest_size(room - held), 1)
+                if loop.samples == self._wishes.batch:
+                    size = min(size, self._wishes.micro_batch or size)
+                if size != self._wishes.micro_batch:  # as many chunks, and as even as can be
+                    size = math.ceil(loop.samples / math.ceil(loop.samples / size))
+                granule = loop.source.following.granule
+                size = min(max(size // granule, 1) * granule, loop.samples)
+                op = replace(
+                    op, loop=replace(loop, size=size, workspace=loop.source.workspace(size))
+                )
+            ops.append(op)
+        return Program(ops, draft.targets)
 
-    def tighten(
-        self,
-        call: Call,
-        site: Site,
-        plan: Plan,
-        shortage: Shortage,
-        blame: bool = True,
-        in_backward: bool = False,
-        work: int | None = None,
-    ) -> bool:
-        """Without `blame`, memory was short because of other calls' activations too."""
-        model, trained = site.memory, call.settings.grad and not in_backward
-        leaves = [weight for weight in call.weights if trained and weight.is_leaf]
-        model.old_gradients = sum(leaf.nbytes for leaf in leaves if leaf.grad is not None)
-        if isinstance(plan, Plain):
-            model.did_not_fit_plainly(work := work or call.work())
-            model.is_stale = False
-            if blame:
-                model.failed(work, shortage, in_backward)
+    def _finished(self, draft: Program, room: int, depth: int) -> Program:
+        """Writes each loop's body out, and plans that in its turn."""
+        program = self._with_sizes(draft, room)
+        for op, held in zip(program.ops, program.live, strict=True):
+            if loop := op.loop:
+                found: Pass = loop.source
+                loop.bodies = {}
+                for size in {size for _, size in loop.chunks()}:
+                    body, windows = body_of(found, size)
+                    body = self.best(body, room - held - found.widening, depth - 1)
+                    loop.bodies[size] = Body(body, windows)
+                peak = max(body.program.peak for body in loop.bodies.values())
+                loop.workspace = peak + found.widening
+        return program
+
+    def _score(self, program: Program, room: int) -> float:
+        lacking = self._lacking(program, room)
+        return self._cost(program.ops) * (_NOT_FITTING if lacking else 1) + _PAGED * lacking
+
+    def _lacking(self, program: Program, room: int) -> int:
+        """The bytes that would be paged. What a loop lacks, it lacks for each chunk."""
+        lacking = sum(_peaks(program, room))
+        for op, held in zip(program.ops, program.live, strict=True):
+            if loop := op.loop:
+                chunks = math.ceil(loop.samples / loop.size)
+                lacking += chunks * max(0, min(held, room) + loop.workspace - room)
+        return lacking
+
+    def _cost(self, ops: Iterable[Op]) -> float:
+        total = 0.0
+        for op in ops:
+            if op.loop:
+                total += self._cost_of_loop(op.loop)
             else:
-                model.found_room(shortage.room)
-            return True
-        if blame:
-            site.gave_up = not site.tighten(plan, shortage, in_backward)
-        return blame and not site.gave_up
+                total += self._launch + sum(view.extent for _, view in op.ins)
+                total += sum(result.nbytes for result in op.outs)
+        return total
+
+    def _cost_of_loop(self, loop: Loop) -> float:
+        if loop.bodies:
+            costs = {size: self._cost(body.program.ops) for size, body in loop.bodies.items()}
+            return sum(costs[size] for _, size in loop.chunks())
+        found: Pass = loop.source  # a draft's: the work is the whole batch's, and launches repeat
+        repeats = math.ceil(loop.samples / loop.size) - 1
+        return self._cost(found.ops) + repeats * self._launch * len(found.ops)

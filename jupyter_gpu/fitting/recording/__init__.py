@@ -1,61 +1,30 @@
-"""The tape: the model calls and operations that lead to a loss.
+"""Notes operators instead of running them, and runs them once a value is needed.
 
-An OOM in the loss or the backward comes after the model has returned, and the loop's Python cannot
-be run again. So each call, and each torch function that follows it, leaves an entry:
+A recorded operator returns tensors of the right shape on *pending* storages, which have no memory.
+So the forward, the loss and autograd's backward all run once, on the whole batch, and take no room.
 
-    entry.inputs = for each tensor, a Ref to the entry that made it, or the tensor itself, Held
-
-An entry hangs on the graph node that it made, and dies with it, so a loop that drops a loss drops
-its record. `closure` gives the entries behind some tensors, in the order in which they ran.
+    recorder.py      sees each operator, and records it or runs it now
+    forms.py         what follows from an operator's arguments and its operands' shapes
+    replacements.py  operators that are recorded as several others
+    losses.py        the built-in losses among those
+    selections.py    rows that a mask has selected, which are recorded as all rows
+    record.py        the values and the nodes, and the program that computes some of them
+    pending.py       storages without data, and how they get it
+    history.py       the operators of a real step, which can be recorded afterwards
+    native.py        finds the kernels that no pending storage may reach
+    collectives.py   holds DistributedDataParallel's reductions back
 
 Invariants:
-- The tape keeps no activation alive, and on a full card no operand longer than the plain cell does.
-- What it cannot repeat, such as a write through `.data`, is noted as a flaw when it happens.
-  `obstacle` is asked before `Activations` frees anything, since that cannot be taken back.
+- A recorded operator reads what its operands held when it was called. Before a storage that one
+  still has to read is written, it is copied.
+- Nothing reads a pending storage. Operators and the pager's doors (`data_ptr`, `numpy` and their
+  like) have it computed first. For anything else, to take its address is an error where torch can
+  make it one.
+- A storage that had data keeps that until its new data has been computed.
 """
 
-from jupyter_gpu.fitting.recording.activations import Activations, calls_in, obstacle
-from jupyter_gpu.fitting.recording.holding import Held
-from jupyter_gpu.fitting.recording.side_doors import (
-    THROUGH_DATA,
-    DataAliases,
-    WatchedHook,
-    examine,
-    rearm,
-    watch_hook,
-)
-from jupyter_gpu.fitting.recording.tape import (
-    Entry,
-    ModelCall,
-    Operation,
-    Ref,
-    Tape,
-    attach,
-    changes_in_place,
-    closure,
-    label_of,
-    labels_on,
-)
+from jupyter_gpu.fitting.recording.native import NativeKernels
+from jupyter_gpu.fitting.recording.record import Node, Request, Value
+from jupyter_gpu.fitting.recording.recorder import Recorder
 
-__all__ = [
-    "THROUGH_DATA",
-    "Activations",
-    "DataAliases",
-    "Entry",
-    "Held",
-    "ModelCall",
-    "Operation",
-    "Ref",
-    "Tape",
-    "WatchedHook",
-    "attach",
-    "calls_in",
-    "changes_in_place",
-    "closure",
-    "examine",
-    "label_of",
-    "labels_on",
-    "obstacle",
-    "rearm",
-    "watch_hook",
-]
+__all__ = ["NativeKernels", "Node", "Recorder", "Request", "Value"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from jupyter_gpu.fitting.utils import internals
+from jupyter_gpu.fitting.utils import errors, internals
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every card
 
@@ -64,6 +64,11 @@ def allocated_on_all() -> int:
     """0 while CUDA has not started."""
     indices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     return sum(allocated(torch.device("cuda", index)) for index in indices)
+
+
+def empty_cache() -> None:
+    if torch.cuda.is_initialized() and errors.device_works():
+        torch.cuda.empty_cache()
 
 
 def is_capturing() -> bool:

@@ -21,6 +21,11 @@ def arrays(objects: Iterable[Any] | None = None) -> list[Tensor]:
         return [x for x in objects if issubclass(type(x), Tensor) and _has_a_storage(x)]
 
 
+def tensors_with_a_graph() -> list[Tensor]:
+    with internals.no_torch_function():
+        return [x for x in gc.get_objects() if issubclass(type(x), Tensor) and x.grad_fn]
+
+
 def _has_a_storage(tensor: Tensor) -> bool:
     if torch.nn.parameter.is_lazy(tensor) or not host.is_array(tensor):
         return False

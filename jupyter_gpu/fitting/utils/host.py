@@ -7,7 +7,6 @@ import platform
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -114,27 +113,6 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         tensor.data.copy_(values.detach())
 
 
-def parts_for(tensors: list[Tensor], flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """Those of the tensors that can be written to, and their parts of a concatenation."""
-    parts = internals.take_apart(flat, tensors)
-    if all(map(Tensor.is_contiguous, tensors)):
-        return tensors, parts
-    writable = [not overlaps(tensor) for tensor in tensors]
-    return list(compress(tensors, writable)), list(compress(parts, writable))
-
-
-def overwrite_all(tensors: list[Tensor], values: list[Tensor]) -> None:
-    """The tensors share a device, and so do the values."""
-    if any(map(Tensor.is_inference, tensors)) or (
-        tensors and tensors[0].device != values[0].device
-    ):
-        for pair in zip(tensors, values, strict=True):
-            overwrite(*pair)
-    else:
-        with modes.inference(False):
-            internals.foreach("copy_", [tensor.data for tensor in tensors], values)
-
-
 def overlaps(tensor: Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
@@ -147,6 +125,13 @@ def overlaps(tensor: Tensor) -> bool:
 def is_weight(tensor: Tensor) -> bool:
     base = internals.base_of(tensor)
     return isinstance(tensor if base is None else base, torch.nn.Parameter)
+
+
+def is_worth_moving(saved: Tensor) -> bool:
+    """For a tensor that autograd has saved."""
+    if not is_array(saved) or internals.has_own_dispatch(saved):
+        return False
+    return saved.nbytes >= _WORTH_MOVING and not (is_weight(saved) or overlaps(saved))
 
 
 def are_mostly_wide(weights: Sequence[Tensor]) -> bool:
@@ -188,14 +173,10 @@ class OffloadSaved(torch.autograd.graph.saved_tensors_hooks):
         last: list[Any] = [None, lambda: None]  # one layer's output is often the next one's input
 
         def pack(tensor: Tensor) -> Tensor | Offloaded:
-            if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_weight(
-                tensor
-            ):
-                with internals.as_plain_tensors():  # a subclass that only carries metadata
-                    tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
-            small = not is_dense(tensor) or tensor.nbytes < _WORTH_MOVING
-            if small or is_weight(tensor) or overlaps(tensor):
+            if not is_worth_moving(tensor):
                 return tensor.detach()
+            with internals.as_plain_tensors():  # a subclass that only carries metadata
+                tensor = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
             key = weakref.ref(internals.storage_of(tensor)), tensor.storage_offset(), tensor.shape
             name = (*key, tensor.stride(), tensor.dtype, internals.version(tensor))
             offloaded = (last[1]() if last[0] == name else None) or Offloaded(tensor)

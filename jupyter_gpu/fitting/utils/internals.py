@@ -3,50 +3,45 @@
 from __future__ import annotations
 
 import functools
-import gc
+import importlib
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _push_mode
+from torch.utils.checkpoint import _CheckpointFrame
 
-from jupyter_gpu.patching import Undo
+from jupyter_gpu.patching import Replaced, Undo
 
 __all__ = ["TorchDispatchMode"]
 
 Node = Any  # a node of the autograd graph; the classes share no public base
-_T = TypeVar("_T", bound=Tensor)
+_F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
-_RENUMBERED = "jupyter_gpu.sequence_number"
 _CAN_BAR = hasattr(_C, "_clear_storage_data_ptr_access_error_msg") and hasattr(
     _C, "_storage_throw_on_immutable_data_ptr"
 )
 _BARRED = (
-    "%%fitbatch has moved this tensor to host memory, and native code has read it past PyTorch's "
-    "dispatcher. Call that code from a torch.autograd.Function or a torch.library operator."
+    "%%fitbatch has moved this tensor to host memory, or has not computed it yet, and native code "
+    "has read it past PyTorch's dispatcher. Call that code from a torch.autograd.Function or a "
+    "torch.library operator."
 )
 
 _version = attrgetter("_version")
-children_of = attrgetter("_modules")
-parameters_of = attrgetter("_parameters")
-buffers_of = attrgetter("_buffers")
 hooks_of = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
-SET_GRAD_MODE = _C._set_grad_enabled
 no_torch_function = _C.DisableTorchFunction
-is_multithreaded = _C._is_multithreading_enabled
-# Where every spelling of these ends up, as a module and a name.
-EINSUM, PAD_PACKED = (torch._VF, "einsum"), (torch._VF, "_pad_packed_sequence")
+RNN_FUNCTIONS = torch._VF  # where `nn.LSTM` and its like look theirs up
+FUNCTION_CONTEXT = torch.autograd.function.BackwardCFunction  # the base of each `ctx`
 CHILDREN_KEY, TENSOR_KEYS = "_modules", ("_parameters", "_buffers")
-MODULE_KEYS = frozenset(vars(nn.Module()))
 
 
 def global_hooks() -> tuple[dict[int, Any], ...]:
@@ -57,10 +52,6 @@ def global_hooks() -> tuple[dict[int, Any], ...]:
         home._global_backward_hooks,
         home._global_backward_pre_hooks,
     )
-
-
-def keeps_running_statistics(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:
@@ -78,13 +69,6 @@ def version(tensor: Tensor) -> int:
         return -1
 
 
-def versions(tensors: Sequence[Tensor]) -> list[int]:
-    try:
-        return list(map(_version, tensors))
-    except RuntimeError:
-        return list(map(version, tensors))
-
-
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
 
@@ -94,41 +78,34 @@ def parts_of_sparse(tensor: Tensor) -> list[Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
-def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
-    return tensor._backward_hooks or {}
+def storages_in(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """Also those that a sparse tensor hides, and that a view such as `values()` may share."""
+    if tensor.layout is torch.strided:
+        return [] if tensor.is_meta or has_own_dispatch(tensor) else [storage_of(tensor)]
+    if tensor.is_sparse:
+        return [storage_of(part) for part in parts_of_sparse(tensor)]
+    is_compressed = str(tensor.layout).startswith("torch.sparse")
+    return [storage_of(tensor.values())] if is_compressed else []
 
 
-def concatenate(tensors: Sequence[Tensor]) -> Tensor:
-    """A flat copy of tensors that share a device and a dtype."""
-    if tensors[0].ndim == 1 and len(set(map(Tensor.dim, tensors))) == 1:
-        return torch.cat(tuple(tensors)).detach()
-    flat: Tensor = _C._nn.flatten_dense_tensors(tensors).detach()
-    return flat.clone() if len(tensors) == 1 else flat
-
-
-def take_apart(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
-    """The views of a concatenation that have the shapes of its tensors."""
-    return list(_C._nn.unflatten_dense_tensors(flat, likes))
-
-
-def foreach(name: str, tensors: Sequence[Tensor], operand: Any) -> Any:
-    """One of PyTorch's operators over lists, which on CUDA are a single kernel."""
-    return getattr(torch, f"_foreach_{name}")(tensors, operand) if tensors else ()
-
-
-def is_extension(function: Any) -> bool:
-    """Whether it is one of `torch.ops` that a library or the user has added."""
-    return isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) and (
-        not str(function).startswith("aten.")
-    )
+@functools.cache
+def global_settings() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """What reads and what writes each: the default dtype, TF32, and the choice of kernels."""
+    precision = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    found = [
+        (functools.partial(precision[0], *where), functools.partial(precision[1], *where))
+        for where in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+    ]
+    return [
+        *found,
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+        (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    ]
 
 
 def any_autocast() -> bool:
     return bool(_C._is_any_autocast_enabled())
-
-
-def default_device_is_set() -> bool:
-    return any(_sets_device(_C._get_function_stack_at(i)) for i in range(mode_count()))
 
 
 def next_sequence_number() -> int:
@@ -137,25 +114,7 @@ def next_sequence_number() -> int:
 
 
 def sequence_number(node: Node) -> int:
-    return int(node.metadata.get(_RENUMBERED) or node._sequence_nr())
-
-
-def renumber(node: Node) -> None:
-    """For `sequence_number` alone, gives it the number of this thread's next node."""
-    node.metadata[_RENUMBERED] = next_sequence_number()
-
-
-def is_python_function(node: Node) -> bool:
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
-
-
-def outputs_of(node: Node) -> list[tuple[Sequence[int], torch.dtype]]:
-    """The shape and dtype of each tensor that the node's forward made."""
-    return [(made.shape, made.dtype) for made in node._input_metadata if not made.is_nested_tensor]
-
-
-def backward_keeps_graph() -> bool:
-    return bool(_C._autograd._get_current_graph_task_keep_graph())
+    return int(node._sequence_nr())
 
 
 def running_backward() -> int:
@@ -205,23 +164,19 @@ def wrap_number(number: float) -> Tensor:
         return torch.tensor(number, dtype=dtype, device="cpu")
 
 
+def autograd_entry() -> tuple[Any, str]:
+    """The function that `backward` and `grad` both end in, by whatever name they were imported."""
+    return torch.autograd, "_engine_run_backward"
+
+
+def checkpoint_check() -> tuple[Any, str]:
+    """The method with which a checkpoint compares what its two runs have saved."""
+    return _CheckpointFrame, "check_recomputed_tensors_match"
+
+
 def trace_check() -> tuple[Any, str]:
     """The function with which `torch.jit.trace` compares two traces."""
     return torch.jit._trace, "_check_trace"
-
-
-def in_selective_checkpoint() -> bool:
-    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
-    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
-
-
-def has_hooks(node: Node) -> bool:
-    """Whether Python hooks sit on the node. Handles of one node share a dictionary."""
-    for register in (node.register_hook, node.register_prehook):
-        with register(lambda *_: None) as handle:
-            if len(handle.hooks_dict_ref()) > 1:
-                return True
-    return False
 
 
 @functools.cache
@@ -247,8 +202,15 @@ def peek_saved(node: Node) -> Iterator[Tensor]:
             yield tensor
 
 
-def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Any]) -> None:
+def replace_saved(
+    node: Node,
+    pack: Callable[[Tensor], Any],
+    unpack: Callable[[Any], Any],
+    is_chosen: Callable[[Tensor], bool] = lambda _: True,
+) -> None:
     """Hands the node's saved tensors to `pack`, except those that are freed or packed already.
+
+    Autograd no longer notices a write in place to those, so choose only what `pack` takes away.
 
     An error in mid-registration would leave a SavedTensor that crashes the process when it is read.
     So a Python number, which no mode can detach, stays saved, as does what `pack` fails on.
@@ -262,55 +224,25 @@ def replace_saved(node: Node, pack: Callable[[Tensor], Any], unpack: Callable[[A
 
     for saved in saved_by(node):
         value = saved.data
-        if not (isinstance(value, Tensor) and value.is_cpu and not value.dim()):
+        if isinstance(value, Tensor) and (value.dim() or not value.is_cpu) and is_chosen(value):
             with suppress(RuntimeError, AttributeError):
                 saved.register_hooks(safe_pack, lambda x: unpack(x[1]) if x[0] else x[1])
 
 
-def checkpoint_start() -> tuple[type, str]:
-    """The method that is handed, as its first argument, what a checkpoint is to run again."""
-    return sys.modules["torch.utils.checkpoint"]._CheckpointFrame, "__init__"
-
-
-def empty_checkpoints(
-    is_doomed: Callable[[int], bool], note: Callable[[Tensor], None], fail: Callable[..., Any]
-) -> None:
-    """Frees what torch.utils.checkpoint keeps off the graph, by its inputs' sequence numbers."""
-    kind = getattr(sys.modules.get("torch.utils.checkpoint"), "_CheckpointFrame", None)
-    for frame in gc.get_referrers(kind) if kind else ():
-        if type(frame) is not kind:
-            continue
-        saver = getattr(frame, "input_saver", None)  # in older releases
-        inputs = [] if saver is None else [saver]
-        for saved in getattr(frame, "saved_args", ()):
-            if isinstance(saved, _C._autograd.SavedTensor):
-                with suppress(RuntimeError):
-                    inputs.append(saved.unpack())
-        if any(x.grad_fn and is_doomed(sequence_number(x.grad_fn)) for x in inputs):
-            for tensor in (*inputs, *(t for d in frame.recomputed.values() for t in d.values())):
-                note(tensor)
-            if saver is not None:
-                replace_saved(saver.grad_fn, note, fail)
-            frame.saved_args, frame.recompute_fn = [], fail
-            frame.recomputed.clear()
-            frame.is_recomputed.clear()
-
-
-@functools.cache
-def function_entry() -> tuple[type, Callable[[None, type], Any]]:
-    """The class whose `apply` every autograd.Function reaches, and what binds the real one.
-
-    Where `Function.apply` is written in Python, an earlier `f = F.apply` gets there too.
-    """
-    real, public = vars(_C._FunctionBase)["apply"], torch.autograd.Function
-    direct = vars(public).get("apply") is real
-    return public if direct else torch.autograd.function._SingleLevelFunction, real.__get__
-
-
 def function_backwards() -> list[tuple[type, str]]:
     """The methods through which autograd enters the backward of any autograd.Function."""
-    base = torch.autograd.function.BackwardCFunction
+    base = FUNCTION_CONTEXT
     return [(base, name) for name in ("apply", "apply_boxed") if hasattr(base, name)]
+
+
+def function_of(kind: type) -> type:
+    """The autograd.Function, also for the class of its `ctx`."""
+    return getattr(kind, "_forward_cls", kind)
+
+
+def context_of(function: Any) -> Any:
+    """The class of an autograd.Function's `ctx`."""
+    return function._backward_cls
 
 
 def is_checkpoint(kind: type) -> bool:
@@ -318,42 +250,12 @@ def is_checkpoint(kind: type) -> bool:
 
     Those run whole blocks of ordinary operators, and take no address.
     """
-    home = getattr(kind, "_forward_cls", kind).__module__
-    return home.startswith(("torch.utils.checkpoint", "jupyter_gpu."))
-
-
-def mode_count() -> int:
-    return int(_C._len_torch_function_stack())
-
-
-def _sets_device(mode: object) -> bool:
-    return type(mode).__name__ == "DeviceContext"
-
-
-def insert_mode(mode: TorchFunctionMode) -> None:
-    """Puts the mode below the user's own, so that their `with` blocks pop what they pushed."""
-    if not _C._len_torch_function_stack():
-        _C._push_on_torch_function_stack(mode)
-        return
-    stack = [_C._pop_torch_function_stack() for _ in range(mode_count())][::-1]
-    stack = [other for other in stack if other is not mode]
-    # `set_default_device` wants its mode lowest. `with torch.device(...)` pops whatever is on top.
-    is_default = bool(stack) and _sets_device(stack[0]) and hasattr(stack[0], "old_device")
-    stack.insert(int(is_default), mode)
-    for other in stack:
-        _C._push_on_torch_function_stack(other)
-
-
-def remove_mode(mode: TorchFunctionMode) -> None:
-    above = []
-    while _C._len_torch_function_stack() and (top := _C._pop_torch_function_stack()) is not mode:
-        above.append(top)
-    for other in reversed(above):
-        _C._push_on_torch_function_stack(other)
+    home = function_of(kind).__module__
+    return home.startswith(("torch.utils.checkpoint", "torch._functorch._aot", "jupyter_gpu."))
 
 
 class DispatchMode(TorchDispatchMode):
-    """It never runs beside compiled code, so it needs none of the compiler's costly wrapping."""
+    """Without the compiler's costly wrapping. `hidden_from_the_compiler` does that for free."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -367,9 +269,9 @@ def _pop_dispatch_modes() -> list[Any]:
     return [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())][::-1]
 
 
-def insert_dispatch_mode(mode: TorchDispatchMode, lowest: bool = True) -> None:
+def insert_dispatch_mode(mode: TorchDispatchMode) -> None:
     """Below the user's own, so that their `with` blocks pop what they pushed."""
-    others = _pop_dispatch_modes() if lowest else []
+    others = _pop_dispatch_modes()
     for each in (mode, *others):
         _push_mode(each)
 
@@ -412,11 +314,8 @@ def is_composite(operator: Any) -> bool:
 
 def decompose(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: Any) -> Any:
     """Runs a composite operator so that the mode sees those that it is made of."""
-    _push_mode(mode)
-    try:
+    with under_mode(mode):
         return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    finally:
-        remove_dispatch_mode(mode)
 
 
 def torch_function_restorer() -> Callable[[], object]:
@@ -425,16 +324,30 @@ def torch_function_restorer() -> Callable[[], object]:
         return lambda: guard.__exit__(None, None, None)
 
 
-@contextmanager
-def no_modes() -> Iterator[None]:
+class _Guards(Undo):
+    """C++ guards around a block. An interrupt leaves none of them on."""
+
+    def __init__(self, *kinds: Callable[[], Any]) -> None:
+        self._kinds = kinds
+        self._entered: list[Any] = []
+        super().__init__(functools.partial(_leave, self._entered))
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        for kind in self._kinds:
+            self._entered.append(kind())
+            self._entered[-1].__enter__()
+
+
+def _leave(entered: list[Any]) -> None:
+    while entered:
+        entered[-1].__exit__(None, None, None)
+        entered.pop()
+
+
+def no_modes() -> AbstractContextManager[None]:
     """Within it, no dispatch mode, function mode or subclass sees an operation."""
-    with _C._DisableTorchDispatch(), no_torch_function():
-        yield
-
-
-def tensor_method(name: str) -> Any:
-    """As it is without any patch."""
-    return getattr(_C.TensorBase, name)
+    return _Guards(_C._DisableTorchDispatch, no_torch_function)
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
@@ -454,6 +367,10 @@ def bar_reads(storage: torch.UntypedStorage) -> None:
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, _BARRED)
 
 
+def bar_reads_for_good(storage: torch.UntypedStorage, why: str) -> None:
+    _C._set_storage_data_ptr_access_error_msg(storage._cdata, why)
+
+
 def allow_reads(storage: torch.UntypedStorage) -> None:
     if _CAN_BAR:
         _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
@@ -461,17 +378,94 @@ def allow_reads(storage: torch.UntypedStorage) -> None:
 
 def alias(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     """A tensor of that form on the storage, which may be too small for it."""
-    start = torch.empty(0, dtype=like.dtype, device=storage.device)
+    made = tensor_on(storage, like.shape, like.stride(), int(like.storage_offset()), like.dtype)
+    _C._set_conj(made, like.is_conj())
+    _C._set_neg(made, like.is_neg())
+    return made
+
+
+def tensor_on(
+    storage: torch.UntypedStorage,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    start = torch.empty(0, dtype=dtype, device=storage.device)
     was_barred = _CAN_BAR and _C._storage_throw_on_immutable_data_ptr(storage._cdata)
     try:
         if was_barred:  # `set_` looks at the address, and reads nothing there
             allow_reads(storage)
-        start.set_(storage, like.storage_offset(), (0,), (1,))
+        start.set_(storage, offset, (0,), (1,))
     finally:
         if was_barred:
             bar_reads(storage)
-    made: Tensor = torch.ops.aten._reshape_alias(start, like.shape, like.stride())
-    return made
+    return restrided(start, size, stride)
+
+
+def restrided(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """As `as_strided`, but with no look at the storage's size."""
+    view: Tensor = torch.ops.aten._reshape_alias.default(tensor, size, stride)
+    return view
+
+
+def tensor_without_memory(
+    size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """On an empty storage of its own."""
+    return restrided(torch.empty(0, dtype=dtype, device=device), size, stride)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd's, which stands for zeros and has no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    """Whether its entries lie side by side from the storage's start, in any order."""
+    is_dense = torch.ops.aten.is_non_overlapping_and_dense(tensor)
+    return bool(is_dense) and not tensor.storage_offset()
+
+
+def fake_mode() -> Any:
+    """Unlike meta tensors, its tensors know their device, on which results' strides depend."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+@contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """A call that is wrong is not logged, since it is then made for real and raises there."""
+    logger = logging.getLogger(type(mode).__module__)
+    with (
+        Replaced([(vars(logger), "disabled", True)]),
+        _disable_current_modes(),
+        # It may be asked for within `no_modes`, where its operators would run for real.
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        mode,
+    ):
+        yield
+
+
+@contextmanager
+def under_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """For a mode's own handler, within which it is otherwise off."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        remove_dispatch_mode(mode)
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    """Within it, operators go straight to their kernels, as they do from a mode's handler."""
+    above = _C._DisableAutocast, _C._DisableFuncTorch, _C._AutoDispatchBelowADInplaceOrView
+    return _Guards(_C._DisableTorchDispatch, no_torch_function, *above, torch.no_grad)
 
 
 def current_stream(card: torch.device) -> int:
@@ -482,12 +476,6 @@ def clear_cuda_error() -> None:
     """CUDA keeps a failed call's error, and torch raises it after the next kernel. This is one."""
     with suppress(RuntimeError):
         torch.cuda._sleep(0)
-
-
-def is_default_generator(generator: torch.Generator) -> bool:
-    """By the C++ object, since an operator's argument may be another Python object for it."""
-    defaults = torch.default_generator, *torch.cuda.default_generators
-    return any(generator._cdata == default._cdata for default in defaults)  # type: ignore[attr-defined]
 
 
 def in_optimizer_step(frame: FrameType | None) -> bool:
@@ -504,51 +492,68 @@ def compiler_entry() -> tuple[Any, str] | None:
     return (home, "_callback_from_stance") if hasattr(home, "_callback_from_stance") else None
 
 
-class _Plain(Undo):
-    def __init__(self) -> None:
-        guard = self._guard = _C.DisableTorchFunctionSubclass()
-        super().__init__(lambda: guard.__exit__(None, None, None))
+def hidden_from_the_compiler(function: _F, with_callees: bool = True) -> _F:
+    """Dynamo then compiles no frame of this function, though it may still inline it."""
+    frames = _C._dynamo.eval_frame
+    if not hasattr(frames, "_FrameExecStrategy"):  # a release on which the engine never starts
+        return function
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
-    def __enter__(self) -> None:
-        super().__enter__()
-        self._guard.__enter__()
+
+def run_eagerly() -> None:
+    """In place of Dynamo's callback. Under `fullgraph`, it raises unless it has counted a frame."""
+    count = getattr(_C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if count and count(-1) >= 0:
+        count(1)
+
+
+def import_inductors_entry() -> None:
+    """Ahead of the first compilation, which would run its graph at once."""
+    importlib.import_module("torch._inductor.output_code")
+
+
+def inductor_entry() -> tuple[Any, str] | None:
+    """The method through which each of Inductor's graphs is run, once there may be any."""
+    home = sys.modules.get("torch._inductor.output_code")
+    return (home.CompiledFxGraph, "__call__") if home and hasattr(home, "CompiledFxGraph") else None
+
+
+def generated_names(graph: Any) -> dict[str, Any] | None:
+    """The globals of the Python that Inductor has written for it.
+
+    None where that is not what runs: under CUDA graphs, and with a wrapper in C++.
+    """
+    module = sys.modules.get(f"torch._inductor.runtime.compile_tasks.{graph.cache_key}")
+    options = graph.fx_kwargs
+    if module is None or options.get("cudagraphs") or options.get("cpp_wrapper"):
+        return None
+    return vars(module)
+
+
+def is_accumulating_a_gradient() -> bool:
+    """Whether a backward is at a leaf, where DistributedDataParallel has its hooks."""
+    return type(_C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
+def at_the_backwards_end(action: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def work_of(future: torch.futures.Future[Any]) -> Any:
+    """What a collective's operator returns, for work that is done once the future is."""
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def wait_for_work(work: Any) -> None:
+    _C._distributed_c10d.Work.unbox(work).wait()
 
 
 def as_plain_tensors() -> AbstractContextManager[None]:
     """Within it, tensor subclasses do not get their `__torch_function__` called."""
-    return _Plain()
-
-
-def subclasses_are_on() -> bool:
-    return bool(_C._is_torch_function_enabled())
-
-
-def with_subclasses() -> AbstractContextManager[None]:
-    """The backward of a subclass's loss runs within `as_plain_tensors`, and a replay must not."""
-    return nullcontext() if subclasses_are_on() else _C._EnableTorchFunction()
-
-
-def tensor_without_data(kind: type[_T], like: Tensor, device: torch.device, grad: bool) -> _T:
-    make: Any = Tensor._make_wrapper_subclass
-    made: _T = make(
-        kind, like.shape, strides=like.stride(), dtype=like.dtype, device=device, requires_grad=grad
-    )
-    return made
-
-
-def become(placeholder: Tensor, real: Tensor) -> bool:
-    """Turns the placeholder object into `real`, for everyone who holds it. `real` is spent."""
-    try:
-        with as_plain_tensors():
-            if placeholder._use_count() > 1:  # type: ignore[attr-defined]
-                return False
-            _C._swap_tensor_impl(placeholder, real)
-            placeholder._backward_hooks = None  # these hang on the object, and would stay with it
-    except RuntimeError:
-        return False
-    placeholder.__class__, real.__class__ = real.__class__, placeholder.__class__
-    placeholder.__dict__, real.__dict__ = real.__dict__, placeholder.__dict__
-    return True
+    return _Guards(_C.DisableTorchFunctionSubclass)
 
 
 @functools.cache
@@ -569,43 +574,37 @@ def run_kernel(operator: Any, device: torch.device, /, *args: Any, **kwargs: Any
     return operator.redispatch(keys, *args, **kwargs)
 
 
-def has_fused_attention(*args: Any, **options: Any) -> bool:
-    """For the arguments of `scaled_dot_product_attention`, as autocast will hand them on."""
-    kind = args[0].device.type
-    with no_modes(), torch.no_grad():
-        if torch.is_autocast_enabled(kind) and args[0].dtype != torch.float64:
-            cast = torch.get_autocast_dtype(kind)
-            args = tuple(
-                x.to(cast) if torch.is_tensor(x) and x.is_floating_point() else x for x in args
-            )
-        return kind not in ("cpu", "cuda") or torch._fused_sdp_choice(*args, **options) > 0
+def attention_backend(*args: Any, **options: Any) -> int:
+    """The `SDPBackend` that `scaled_dot_product_attention` would choose."""
+    with no_modes():
+        return int(torch._fused_sdp_choice(*args, **options))
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """For a kernel that takes a gradient itself. Autograd is otherwise off below the dispatcher."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _C._DisableAutocast(),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
+        torch.autograd.set_multithreading_enabled(False),
+        # The graph is used up at once, so no checkpoint around it is to see it.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
 
 
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def uncompiled_module(module: nn.Module) -> nn.Module:
-    return getattr(module, "_orig_mod", module)
-
-
 def once_cuda_has_started(action: Callable[[], object]) -> None:
     torch.cuda._lazy_call(action)
 
 
-def collectives_so_far() -> int:
-    """A count that rises with each collective of the default process group."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return 0
-    group: Any = torch.distributed.group.WORLD
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:  # a backend that does not count
-        return 0
-
-
 def has_the_rest() -> bool:
     """Whether those are there that cannot be tried out without an effect."""
-    names = "_swap_tensor_impl", "DisableTorchFunctionSubclass"
+    names = "_set_storage_data_ptr_access_error_msg", "_SetExcludeDispatchKeyGuard"
     of_cuda = all(hasattr(torch.cuda, name) for name in ("_lazy_call", "_sleep"))
     return of_cuda and all(hasattr(_C, name) for name in names)

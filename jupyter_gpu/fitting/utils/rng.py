@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
-
-from jupyter_gpu.fitting.utils.pytree import same
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_DRAWING_WORDS = "rand normal bernoulli multinomial poisson dropout gumbel rrelu attention lstm gru"
-_DRAWING_MODULES = (
-    nn.RReLU, nn.MultiheadAttention, nn.RNNBase, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d,
-)  # fmt: skip
-_TWISTER_BYTES = 4 * 625  # its key and its position
-_last_numpy_state: tuple[bytes, Any] = b"", None
 
 
 class _DeviceGenerator(NamedTuple):
@@ -48,19 +37,7 @@ def _state(source: Any) -> Any:
         return getattr(torch, source.device.type).get_rng_state(source.device).numpy().tobytes()
     if isinstance(source, np.random.Generator):
         return source.bit_generator.state
-    return source.get_state(legacy=False) if source is not np.random else _numpy_state()
-
-
-def _numpy_state() -> Any:
-    """Reading it takes longer than a small model's forward, so it is read only when it moved."""
-    global _last_numpy_state
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    raw = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-    if raw != _last_numpy_state[0]:
-        _last_numpy_state = raw, np.random.get_state(legacy=False)
-    return _last_numpy_state[1]
+    return source.get_state(legacy=False)
 
 
 def _set_state(source: Any, state: Any) -> None:
@@ -84,32 +61,11 @@ class RngState:
     def __init__(self, sources: Sequence[Any]) -> None:
         self.sources, self._states = sources, list(map(_state, sources))
 
-    def restore(self, only: object = None) -> None:
+    def restore(self) -> None:
         for source, state in zip(self.sources, self._states, strict=True):
-            if only is None or source is only:
-                _set_state(source, state)
+            _set_state(source, state)
 
-    def moved(self, host_only: bool = False) -> bool:
-        """Whether anything was drawn since. With `host_only`, from Python or NumPy."""
-        return any(
-            now != then if isinstance(now, bytes | tuple) else not same(now, then)
-            for now, then in zip(map(_state, self.sources), self._states, strict=True)
-            if not (host_only and isinstance(now, bytes))
-        )
-
-
-@functools.cache
-def may_draw(name: str) -> bool:
-    """Whether a torch function of this name may use a generator."""
-    return any(word in name for word in _DRAWING_WORDS.split())
-
-
-def drops_out(model: nn.Module) -> bool:
-    """Whether it has a dropout layer that is at work."""
-    layers = (layer for layer in model.modules() if "Dropout" in type(layer).__name__)
-    return any(layer.training and getattr(layer, "p", 1) for layer in layers)
-
-
-def module_may_draw(module: nn.Module) -> bool:
-    """For torch.nn's own layers."""
-    return isinstance(module, _DRAWING_MODULES) or "Dropout" in type(module).__name__
+    def torch_has_drawn(self) -> bool:
+        """To set a generator that has not would give cuDNN's RNNs a new seed."""
+        pairs = zip(self.sources, self._states, strict=True)
+        return any(isinstance(state, bytes) and _state(source) != state for source, state in pairs)

@@ -21,7 +21,6 @@ SCENARIOS = {"micro": None, "tight": 0.35, "edge": 0.92, "late": 0.55}
 
 class Kind(NamedTuple):
     run: Callable[[Job], None]
-    may_refuse: bool
     tolerance: float
     scenario: str  # the one that runs by default
 
@@ -29,14 +28,14 @@ class Kind(NamedTuple):
 KINDS: dict[str, Kind] = {}
 
 
-def kind(function=None, *, name=None, may_refuse=False, tolerance=1e-8, scenario="micro"):
-    """Registers a job. It must match its plain run, or else, with `may_refuse`, be refused."""
+def kind(function=None, *, name=None, tolerance=1e-8, scenario="micro"):
+    """Registers a job. It must match its plain run."""
 
     def register(function):
         key = name or function.__name__
         assert key not in KINDS
         assert scenario in SCENARIOS, f"{key} would never run"
-        KINDS[key] = Kind(function, may_refuse, tolerance, scenario)
+        KINDS[key] = Kind(function, tolerance, scenario)
         return function
 
     return register(function) if function else register

@@ -138,7 +138,7 @@ architecture(
 )
 
 
-@kind(tolerance=FLOAT32_INSIDE, may_refuse=True)
+@kind(tolerance=FLOAT32_INSIDE)
 def hf_generate(job):
     model = build("LlamaForCausalLM", **DECODER).eval()
     for _ in job.steps(model, count=3):
@@ -203,7 +203,7 @@ def torchmetrics_between(job):
         job.learn(loss)
 
 
-@kind(may_refuse=True)
+@kind
 def torchmetrics_inside(job):
     import torchmetrics
 
@@ -264,6 +264,8 @@ wrapped("data_parallel", nn.DataParallel)
 @kind(tolerance=FLOAT32_INSIDE)
 def hf_clip_hidden_states(job):
     model = build("CLIPModel", text_config=DECODER, vision_config=VISION, projection_dim=4)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("k_proj.bias" not in name)  # its gradient is nothing but rounding
     for _ in job.steps(model, count=3):
         out = model(**text(), **pictures(), return_loss=True, output_hidden_states=True)
         job.learn(out.loss)

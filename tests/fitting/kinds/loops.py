@@ -180,7 +180,7 @@ def sharpness_aware(job, model, x, y, step):
     job.learn(ce(model(x), y))
 
 
-@loop(scenario="edge", may_refuse=True)  # the second call's weights are off the tape
+@loop(scenario="edge")
 def inner_step_of_meta_learning(job, model, x, y, step):
     weights = dict(model.named_parameters())
     gradients = torch.autograd.grad(ce(model(x), y), list(weights.values()), create_graph=True)
@@ -194,7 +194,7 @@ def functional_call_with_other_weights(job, model, x, y, step):
     job.learn(ce(torch.func.functional_call(model, weights, (x,)), y))
 
 
-@loop(may_refuse=True)
+@loop
 def func_grad(job, model, x, y, step):
     weights = {name: weight.detach() for name, weight in model.named_parameters()}
     job.see(**torch.func.grad(lambda w: ce(torch.func.functional_call(model, w, (x,)), y))(weights))
@@ -323,7 +323,7 @@ def class_defined_in_the_cell(job):
         job.update(model)
 
 
-@loop(may_refuse=True)
+@loop
 def averaged_weights_swapped_in_for_a_call(job, model, x, y, step):
     saved = [weight.data for weight in model.parameters()]
     for weight in model.parameters():
@@ -337,7 +337,7 @@ def averaged_weights_swapped_in_for_a_call(job, model, x, y, step):
         job.learn(ce(out, y))
 
 
-@loop(may_refuse=True)
+@loop
 def layer_replaced_after_the_forward(job, model, x, y, step):
     out = model(x)
     if step == 3:
@@ -345,7 +345,7 @@ def layer_replaced_after_the_forward(job, model, x, y, step):
     job.learn(ce(out, y))
 
 
-@loop(may_refuse=True)
+@loop
 def hook_added_after_the_forward(job, model, x, y, step):
     out = model(x)
     if step == 3:
@@ -360,7 +360,7 @@ def hook_for_the_forward_only(job, model, x, y, step):
     job.learn(ce(out, y))
 
 
-@loop(may_refuse=True)
+@loop
 def stock_layer_tuned_after_the_forward(job, model, x, y, step):
     if not step:
         model[1] = nn.LeakyReLU(0.1)
@@ -408,14 +408,14 @@ def hessian_vector_product(job, model, x, y, step):
     job.learn(loss)
 
 
-@loop(may_refuse=True)
+@loop
 def batched_gradients(job, model, x, y, step):
     means = model(x).mean((0, 1))[:2]
     weight = model[0].bias
     job.see(rows=torch.autograd.grad(means, weight, torch.eye(2), is_grads_batched=True)[0])
 
 
-@loop(may_refuse=True)
+@loop
 def forward_mode_derivative(job, model, x, y, step):
     with torch.no_grad(), forward_ad.dual_level():
         out = model(forward_ad.make_dual(x, torch.ones_like(x)))
@@ -423,7 +423,7 @@ def forward_mode_derivative(job, model, x, y, step):
         job.see(tangent=[] if tangent is None else tangent)
 
 
-@loop(scenario="edge", may_refuse=True)  # what is saved on the CPU counts against this cap
+@loop(scenario="edge")
 def anomaly_detection_and_saved_on_cpu(job, model, x, y, step):
     with torch.autograd.set_detect_anomaly(step == 2), torch.autograd.graph.save_on_cpu():
         job.learn(ce(model(x), y))
@@ -458,7 +458,7 @@ def input_gradient_asked_for_later(job, model, x, y, step):
     job.see(gradient=[] if x.grad is None else x.grad)
 
 
-@loop(may_refuse=True)
+@loop
 def targets_refilled_through_numpy(job, model, x, y, step):
     target = torch.randn(B, T, C)
     error = model(x) - target
@@ -467,7 +467,7 @@ def targets_refilled_through_numpy(job, model, x, y, step):
     job.learn(error.square().mean())
 
 
-@kind(may_refuse=True)
+@kind
 def global_switch_around_one_call(job):
     switch = types.ModuleType("switch")
     model = Net(lambda self, x: self.body(x) * switch.scale)
@@ -479,7 +479,7 @@ def global_switch_around_one_call(job):
         job.learn(ce(out, y))
 
 
-@kind(may_refuse=True)
+@kind
 def optimizer_inside_the_backward(job):
     def update(weight):
         job.see(norm=weight.grad.norm())

@@ -97,7 +97,6 @@ def class_masked_in_place(out, y, mask):
 
 
 # These change values behind autograd's back, so a failed backward may not be redone.
-OUT_OF_SIGHT = target_reused, scaled_in_place, changed_through_detach, changed_through_data
 
 # Each takes logits (B, T, C), classes (B, T) and a mask (B, T).
 LOSSES = {
@@ -178,7 +177,7 @@ UNDER_A_CAP = (
 
 
 def register(name, loss):
-    @kind(name=f"outside_{name}", may_refuse=loss in OUT_OF_SIGHT)
+    @kind(name=f"outside_{name}")
     def outside(job):
         model = mlp()
         for _ in job.steps(model):

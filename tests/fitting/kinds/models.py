@@ -22,7 +22,7 @@ def train(job, model, after=None):
             job.see(after=after())
 
 
-def forward(function=None, *, may_refuse=False, scenario="micro", after=None, **attributes):
+def forward(function=None, *, scenario="micro", after=None, **attributes):
     """A kind from a forward of `Net`. Each attribute is given as a function that makes it."""
 
     def register(function):
@@ -30,7 +30,7 @@ def forward(function=None, *, may_refuse=False, scenario="micro", after=None, **
             model = Net(function, **{name: make() for name, make in attributes.items()})
             train(job, model, after and (lambda: after(model)))
 
-        return kind(run, name=function.__name__, may_refuse=may_refuse, scenario=scenario)
+        return kind(run, name=function.__name__, scenario=scenario)
 
     return register(function) if function else register
 
@@ -134,19 +134,19 @@ def running_maximum(self, x):
     return self.body(x)
 
 
-@forward(mean=lambda: torch.zeros(C), after=lambda model: model.mean, may_refuse=True)
+@forward(mean=lambda: torch.zeros(C), after=lambda model: model.mean)
 def plain_tensor_changed_in_place(self, x):
     self.mean += 1
     return self.body(x + self.mean[0])
 
 
-@forward(code=lambda: nn.Parameter(torch.zeros(D), requires_grad=False), may_refuse=True)
+@forward(code=lambda: nn.Parameter(torch.zeros(D), requires_grad=False))
 def codebook_through_data(self, x):
     self.code.data.mul_(0.9).add_(x.mean((0, 1)))
     return self.body(x - self.code)
 
 
-@forward(shift=lambda: nn.Parameter(torch.zeros(D)), ready=lambda: False, may_refuse=True)
+@forward(shift=lambda: nn.Parameter(torch.zeros(D)), ready=lambda: False)
 def initialised_from_first_batch(self, x):
     if not self.ready:
         self.shift.data.copy_(-x.mean((0, 1)))
@@ -165,13 +165,13 @@ class Tally:
     calls: int = 0
 
 
-@forward(tally=Tally, after=lambda model: model.tally.calls, may_refuse=True)
+@forward(tally=Tally, after=lambda model: model.tally.calls)
 def counter_in_helper_object(self, x):
     self.tally.calls += 1
     return self.body(x)
 
 
-@forward(log=lambda: {"means": []}, after=lambda model: model.log["means"], may_refuse=True)
+@forward(log=lambda: {"means": []}, after=lambda model: model.log["means"])
 def numbers_in_nested_list(self, x):
     self.log["means"].append(x.mean().item())
     return self.body(x)
@@ -224,7 +224,7 @@ def checkpointed_reentrant(self, x):
     return self.body[6:](checkpoint(self.body[1:6], self.body[0](x), use_reentrant=True))
 
 
-@forward(scenario="tight", may_refuse=True)  # the norm needs the whole batch's gradient
+@forward(scenario="tight")
 def gradient_clipped_by_hook(self, x):
     hidden = self.body[:4](x)
     if hidden.requires_grad:
@@ -395,21 +395,21 @@ def returns_python_figures(job):
         job.see(outlier=outlier)
 
 
-@kind(may_refuse=True)
+@kind
 def hook_counts_calls(job):
     model, calls = mlp(), []
     model[2].register_forward_hook(lambda module, args, out: calls.append(out.mean().item()))
     train(job, model, lambda: calls)
 
 
-@kind(may_refuse=True)
+@kind
 def hook_on_the_root(job):
     model, calls = mlp(), []
     model.register_forward_hook(lambda module, args, out: calls.append(out.mean().item()))
     train(job, model, lambda: calls)
 
 
-@kind(may_refuse=True)
+@kind
 def hook_keeps_numpy_features(job):
     model, kept = mlp(), {}
     model[-1].register_forward_hook(
@@ -418,7 +418,7 @@ def hook_keeps_numpy_features(job):
     train(job, model, lambda: kept["x"])
 
 
-@kind(may_refuse=True)
+@kind
 def backward_hook_keeps_norm(job):
     model, kept = mlp(), {}
     model[2].register_full_backward_hook(lambda m, a, out: kept.update(x=out[0].norm().item()))
@@ -433,19 +433,19 @@ def parameter_hooks(job):
     train(job, model, lambda: calls)
 
 
-@forward(counts=lambda: np.zeros(1), after=lambda model: model.counts, may_refuse=True)
+@forward(counts=lambda: np.zeros(1), after=lambda model: model.counts)
 def counter_in_numpy_array(self, x):
     self.counts += len(x)
     return self.body(x)
 
 
-@forward(ticks=itertools.count, after=lambda model: next(model.ticks), may_refuse=True)
+@forward(ticks=itertools.count, after=lambda model: next(model.ticks))
 def counter_in_iterator(self, x):
     next(self.ticks)
     return self.body(x)
 
 
-@forward(recent=lambda: deque(maxlen=3), after=lambda model: list(model.recent), may_refuse=True)
+@forward(recent=lambda: deque(maxlen=3), after=lambda model: list(model.recent))
 def figures_in_deque(self, x):
     self.recent.append(x.mean().item())
     return self.body(x)
@@ -461,7 +461,7 @@ def queue_of_features(self, x):
     return result
 
 
-@forward(usage=lambda: nn.Buffer(torch.zeros(20000, dtype=torch.int8)), may_refuse=True)
+@forward(usage=lambda: nn.Buffer(torch.zeros(20000, dtype=torch.int8)))
 def large_integer_buffer(self, x):
     self.usage[:D] += 1
     return self.body(x)

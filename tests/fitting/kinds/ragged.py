@@ -25,7 +25,7 @@ def pooled(x, owners, count):
 
 
 def on_graphs(name, function, change=lambda step, edges: edges):
-    @kind(name=f"graphs_{name}")
+    @kind(name=f"graphs_{name}", tolerance=1e-6)  # its loss is in float32
     def run(job):
         model = Net(lambda m, x, edges, owners, y: function(m.body(x), edges, owners, len(y)))
         for step in job.steps(model):

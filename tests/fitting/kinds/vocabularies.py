@@ -30,10 +30,8 @@ def register(name, loss, **options):
 
 register("none_times_mask", lambda o, y, m: (each_token(o, y) * m).sum() / m.sum())
 register("focal", lambda o, y, m: ((each := each_token(o, y)) * (-each).exp()).mean())
-register("hardest_tokens", lambda o, y, m: each_token(o, y).topk(2).values.mean(), may_refuse=True)
+register("hardest_tokens", lambda o, y, m: each_token(o, y).topk(2).values.mean())
 register("boolean_index", lambda o, y, m: F.cross_entropy(o[m], y[m]))
-register("boolean_index_by_hand", lambda o, y, m: o[m].logsumexp(-1).mean(), may_refuse=True)
-register(
-    "gathered", lambda o, y, m: -o.log_softmax(-1).gather(2, y[..., None]).mean(), may_refuse=True
-)
-register("clamped_through_data", clamped_through_data, may_refuse=True)
+register("boolean_index_by_hand", lambda o, y, m: o[m].logsumexp(-1).mean())
+register("gathered", lambda o, y, m: -o.log_softmax(-1).gather(2, y[..., None]).mean())
+register("clamped_through_data", clamped_through_data)

@@ -4,56 +4,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from jupyter_gpu.fitting import operators
-from jupyter_gpu.fitting.operators import PRIVATE, SUMMED
-from tests.fitting.harness import DEVICE, apart, flat
+from tests.fitting.harness import DEVICE
+from tests.fitting.operators.checking import Checking
 
 pytestmark = pytest.mark.card_too
-# Their arguments repeat the length of the axis, which a cut would have to change.
-SIZES = {"size", "input_sizes", "input_size", "N", "repeats"}
-
-
-def cut(tensor, dim, half):
-    return tensor.clone() if dim is None else tensor.chunk(2, dim)[half].clone()
-
-
-class Checking(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.checked = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        operator = operators.operator_of(func)
-        given = operator.bind(args, kwargs or {})
-        unfit = operator.is_view or operator.draws(given) or SIZES & given.keys()
-        if not (unfit or "empty" in operator.name or "new_" in operator.name):
-            self.check(func, operator, given)
-        return func(*args, **(kwargs or {}))
-
-    def check(self, func, operator, given):
-        operands = operators.named_tensors(given)
-        whole = operators.results_in(operators.call_with(func, given, torch.clone))
-        use = operators.Use(operator.name, operator.is_pointwise, given, operands, whole)
-        for axis in operators.axes(use) or ():
-            lengths = {
-                x.shape[d] for (_, x), d in zip(operands, axis.ins, strict=True) if d is not None
-            }
-            assert len(lengths) <= 1, (operator.name, axis)
-            if lengths and min(lengths) > 1 and axis.counter is None:
-                halves = [self.half(func, given, axis, half) for half in (0, 1)]
-                for expected, dim, *parts in zip(whole, axis.outs, *halves, strict=True):
-                    if dim != PRIVATE:
-                        got = sum(parts) if dim == SUMMED else torch.cat(parts, dim)
-                        assert got.shape == expected.shape, (operator.name, axis)
-                        assert apart(flat([got]), flat([expected])) < 1e-9, (operator.name, axis)
-                self.checked.add(operator.name)
-
-    def half(self, func, given, axis, half):
-        dims = iter(axis.ins)
-        result = operators.call_with(func, given, lambda x: cut(x, next(dims), half))
-        return operators.results_in(result)
 
 
 def weight(*shape):
@@ -110,4 +65,37 @@ def test_the_pieces_make_up_the_whole(name):
     x = weight(4, 4, 4, 4)
     with Checking() as mode:
         USES[name](x).square().sum().backward()
-    assert name in mode.checked
+    assert name in mode.checked and not mode.faults
+
+
+def fast_attention(x):
+    block = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).double().eval()
+    padding = torch.eye(4, dtype=torch.bool)
+    return block(x[0], src_key_padding_mask=padding) + block.self_attn(*[x[0]] * 3)[0]
+
+
+aten = torch.ops.aten
+# Those that PyTorch's own samples do not reach. They are tried without a backward.
+ON_THE_CPU = {
+    "_addmm_activation": lambda x: aten._addmm_activation(x[0, 0, 0], x[0, 1], x[0, 2]),
+    "_convolution": lambda x: aten._convolution(
+        x, x[..., :2, :2], None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, *[False] * 4
+    ),
+    "_index_put_impl": lambda x: aten._index_put_impl_(x.clone(), [None, ids(4)], x.sin(), True),
+    "_unsafe_index": lambda x: aten._unsafe_index(x, [None, ids(4)]),
+    "_native_multi_head_attention": fast_attention,
+    "_transformer_encoder_layer_fwd": fast_attention,
+    "mkldnn_rnn_layer": lambda x: nn.LSTM(4, 4)(x[0].float()),
+    "pixel_shuffle": lambda x: F.pixel_shuffle(x, 2),
+    "pixel_unshuffle": lambda x: F.pixel_unshuffle(x, 2),
+}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="some of these kernels are the CPU's alone")
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_so_they_do_in_operators_that_have_no_samples_of_pytorchs(name):
+    torch.manual_seed(0)
+    x = weight(4, 4, 4, 4).detach()
+    with torch.no_grad(), Checking() as mode:
+        ON_THE_CPU[name](x)
+    assert name in mode.checked and not mode.faults

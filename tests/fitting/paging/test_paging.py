@@ -52,7 +52,7 @@ def test_a_paged_step_is_the_plain_one(capped, precision, capsys, extra):
     assert (flat(job.model.buffers()) == flat(plain.model.buffers())).all()
     assert len(report.ooms) <= 3 and {size.method for size in report.sizes} == {"offload"}
     (line,) = harness.notices(capsys.readouterr().err)
-    assert "mix the samples" in line and "iB to host memory and back" in line
+    assert "iB were moved to host memory and back" in line
 
 
 @pytest.mark.card
@@ -128,6 +128,8 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("share", [0.9, 0.7])
 def test_an_oom_in_the_optimizer_or_in_clipping_is_survived(capped, name, share):
+    if (name, harness.DEVICE) == ("adamw", "cuda"):
+        share *= 0.75  # to take one weight at a time saves a quarter, with no paging
     plain, job, _ = plain_and_fitted(capped, share, lambda: heavy(OPTIMIZERS[name], clips=True))
     assert job.distance(plain) < ROUNDING
 
@@ -291,7 +293,7 @@ def test_a_read_that_passes_every_door_is_an_error_and_not_a_crash(capped):
     with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
         made = [torch.ones(2**16, device=DEVICE) for _ in range(12)]
         with pytest.raises(RuntimeError, match="moved this tensor to host memory"):
-            internals.tensor_method("data_ptr")(made[0])  # as an extension's C++ does
+            torch._C.TensorBase.data_ptr(made[0])  # as an extension's C++ does
         assert made[0].sum() == 2**16
         del made
 
@@ -348,7 +350,7 @@ def test_a_compiled_model_is_compiled_until_it_runs_out_and_then_paged(capped):
     plain, job = Job(Mixing), Job(Mixing)
     need = harness.peak_of(capped, lambda: plain.run(5))
     job.model = torch.compile(job.model, backend=backend)
-    with jupyter_gpu.fitbatch() as fit:
+    with harness.always_watched(), jupyter_gpu.fitbatch() as fit:
         job.run(2)
         assert len(runs) == 2
         with harness.room(capped, 0.6 * need):

@@ -7,7 +7,7 @@ import torch
 
 import jupyter_gpu
 from tests.fitting import harness
-from tests.fitting.harness import ROUNDING, Counted, Job, apart, forwards_of
+from tests.fitting.harness import ROUNDING, Job, apart, forwards_of
 from tests.fitting.processes import notebook
 
 pytestmark = pytest.mark.card_too
@@ -37,14 +37,14 @@ def test_the_size_is_found_in_few_ooms_and_is_nearly_the_largest(capped, share):
 
 
 def test_one_long_batch_does_not_slow_the_short_ones(capped):
-    need, job, plain = harness.peak_of(capped, Job().run), Job(Counted), Job(Counted)
+    need, job, plain = harness.peak_of(capped, Job().run), Job(), Job()
     lengths = (8, 64, 8, 64, 32, 8)
     with harness.room(capped, 0.3 * need), jupyter_gpu.fitbatch() as fit:
         forwards = [forwards_of(job, length=length) for length in lengths]
     for length in lengths:
         plain.step(length)
     assert job.distance(plain) < ROUNDING
-    assert forwards[0] == forwards[5] == [32] and forwards[2][-1] == 32
+    assert forwards[0] == forwards[2] == forwards[5] == [32]
     long, medium = fit.report.sizes[-2:]
     assert long.micro_batch < medium.micro_batch
     assert {oom.step for oom in fit.report.ooms} == {2}
@@ -61,13 +61,16 @@ def test_evaluation_has_a_size_of_its_own(capped):
     assert sizes[False] > sizes[True]
 
 
-def test_the_size_grows_back_when_memory_returns(capped):
-    need, job = harness.peak_of(capped, Job().run), Job(Counted)
+def test_the_size_grows_back_when_memory_returns_and_then_the_mode_goes_off(capped):
+    if harness.DEVICE == "cpu":
+        pytest.skip("the CPU does not tell its room")
+    need, job = harness.peak_of(capped, Job().run), Job()
     with jupyter_gpu.fitbatch() as fit:
         with harness.room(capped, 0.3 * need):
             job.run(2)
-        job.run(20)
         assert forwards_of(job) == [32]
+        job.run(20)
+        assert torch._C._len_torch_dispatch_stack() == 0
     assert fit.report.sizes
     assert job.distance(Job().run(23)) < ROUNDING
 
@@ -82,11 +85,23 @@ def test_looking_for_more_memory_backs_off(capped):
     assert max(oom.step for oom in fit.report.ooms) <= 2
 
 
-def test_a_second_run_of_the_cell_starts_from_what_the_first_learnt():
-    cell = "%%fitbatch\nJob().run().distance(plain)"
-    setup = "plain = Job().run()\ncapped.cap(capped.live() + 2**20)"
-    _, _, first, again, second = notebook(setup, cell, "%fitbatch", cell, "%fitbatch")
-    assert "OOM at step 1" in first.stdout
+def test_an_oom_with_the_mode_off_is_refused_and_the_next_run_stays_on():
+    cell = """%%fitbatch
+job = Job().run(4)
+job.step(before_backward=lambda: capped.fail_after(8))
+job.distance(Job().run(5))"""
+    first, again = notebook(cell, cell)
+    assert first.error == "OutOfMemoryError" and "Run the cell again" in first.stderr
     assert again.value < ROUNDING
-    assert "paged" not in second.stdout and "(3 calls)" in second.stdout
-    assert harness.notices(again.stderr), "the user is told in each run"
+
+
+@torch.no_grad()
+def test_a_loop_over_one_model_is_split_after_a_single_call_of_another(capped):
+    """As where a prompt is encoded once, and an image is then refined many times."""
+    once, job = Job(rows=2), Job()
+    need = harness.peak_of(capped, lambda: job.model(job.x))
+    with harness.room(capped, 0.4 * need), jupyter_gpu.fitbatch() as fit:
+        once.model(once.x)
+        for _ in range(4):
+            job.model(job.x).sum().item()
+    assert fit.report.sizes[-1].method == "split"

@@ -4,12 +4,11 @@ The messages in oom-messages.jsonl carry their `origin`. Their `action` is model
 """
 
 import json
-from collections import UserList
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
 
 import jupyter_gpu
 from jupyter_gpu import oom
@@ -81,15 +80,15 @@ class Raising(TorchDispatchMode):
 
 
 def assert_survived(monkeypatch, make_error):
-    insert, job = internals.insert_dispatch_mode, Job()
-    monkeypatch.setattr(internals, "insert_dispatch_mode", lambda mode, **_: insert(mode, False))
+    job = Job()
+    monkeypatch.setattr(internals, "insert_dispatch_mode", _push_mode)  # above the one that raises
     with Raising(make_error), jupyter_gpu.fitbatch() as fit:
         job.run()
-    assert fit.report.sizes[-1].method == "split" and job.distance(Job().run()) < ROUNDING
+    assert fit.report.ooms and job.distance(Job().run()) < ROUNDING
 
 
 @pytest.mark.parametrize("library", ["CUBLAS", "CUDNN"])
-def test_a_library_that_had_no_room_for_its_handle_leads_to_a_split(monkeypatch, library):
+def test_a_library_that_had_no_room_for_its_handle_is_survived(monkeypatch, library):
     text = f"CUDA error: {library}_STATUS_NOT_INITIALIZED when calling `create(handle)`"
     assert_survived(monkeypatch, lambda: RuntimeError(text))
 
@@ -97,7 +96,7 @@ def test_a_library_that_had_no_room_for_its_handle_leads_to_a_split(monkeypatch,
 class Failing(Net):
     def __init__(self, make_error):
         super().__init__()
-        raised = UserList()  # the engine would put a list's contents back
+        raised = []
         self.make_error, self.raised = make_error, lambda: raised
 
     def forward(self, x):
@@ -106,7 +105,7 @@ class Failing(Net):
 
 
 @pytest.mark.parametrize("action", ["retry", "probe", "ambiguous"])
-def test_a_memory_error_of_any_wording_leads_to_a_split(monkeypatch, action):
+def test_a_memory_error_of_any_wording_is_survived(monkeypatch, action):
     assert_survived(monkeypatch, lambda: error_of(first(action)))
 
 
@@ -154,13 +153,12 @@ def test_a_bug_in_the_model_reads_as_it_does_plainly_when_asked_to_split(capsys)
 
 
 @pytest.mark.parametrize("action", ["retry", "probe", "ambiguous"])
-def test_retries_are_bounded_and_end_with_the_first_error(capped, action):
+def test_a_forward_that_raises_an_oom_itself_is_not_run_again(capped, action):
     job = Job(lambda: Failing(lambda: error_of(first(action))), rows=256, length=2)
     with pytest.raises(RuntimeError) as caught, jupyter_gpu.fitbatch() as fit:
         job.run()
-    assert caught.value is job.model.raised()[0]
-    assert 1 < len(job.model.raised()) <= 25
-    assert bool(fit.report.refusal) == (action != "ambiguous"), "that one was not about memory"
+    assert job.model.raised() == [caught.value]
+    assert bool(fit.report.refusal) == (action != "ambiguous"), "that one may not be about memory"
 
 
 @pytest.mark.parametrize(("action", "words"), [("host", "RAM"), ("loader", "DataLoader")])

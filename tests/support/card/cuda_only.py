@@ -30,8 +30,16 @@ def _on_host(tensor: Tensor | None) -> Tensor | None:
 
 def _apart(function: Callable[..., Any], *args: Any) -> Any:
     """On a new thread, which has none of the caller's modes, hooks or autocast."""
+
+    threads = torch.get_num_threads()
+
+    def run() -> Any:
+        torch.set_num_threads(threads)  # which MKL keeps for each thread
+        with torch._C._DisableTorchDispatch():  # the pager gives its mode to every thread
+            return function(*args)
+
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
+        return pool.submit(run).result()
 
 
 def _on_card(tensor: Tensor, like: Tensor) -> Tensor:

@@ -1,0 +1,25 @@
+"""Layers that are recorded as one operator of ours, since PyTorch's own could not be cut.
+
+attention.py    fused attention with dropout, which keeps its place in the generator
+recurrent.py    cuDNN's RNNs, which keep a reserve
+batch_norm.py   BatchNorm on micro-batches, where the user has asked for that
+scattering.py   sums by an index, which PyTorch adds to a tensor that is given
+draws.py        whether attention has drawn by sample from a state of the generator
+by_sample.py    the operator
+"""
+
+from jupyter_gpu.fitting.layers.attention import attention_with_dropout
+from jupyter_gpu.fitting.layers.batch_norm import batch_norm_in_groups
+from jupyter_gpu.fitting.layers.draws import Draws
+from jupyter_gpu.fitting.layers.recurrent import RNNS, Recurrent, cudnn_rnn_backward
+from jupyter_gpu.fitting.layers.scattering import scattered
+
+__all__ = [
+    "RNNS",
+    "Draws",
+    "Recurrent",
+    "attention_with_dropout",
+    "batch_norm_in_groups",
+    "cudnn_rnn_backward",
+    "scattered",
+]

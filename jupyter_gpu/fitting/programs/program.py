@@ -1,0 +1,141 @@
+"""Buffers, operators and loops, and the memory that a list of them takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from jupyter_gpu.fitting.operators import Axis
+from jupyter_gpu.fitting.programs.calls import Call, Special
+from jupyter_gpu.fitting.programs.views import View
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """One version of one storage. While a program runs, it is a tensor with this layout."""
+
+    layout: View
+    nbytes: int
+    device: torch.device
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """`outs` has the next version of each operand in `written`, and then the new storages."""
+
+    call: Call | Special
+    ins: Sequence[tuple[Buffer, View]]
+    outs: Sequence[Buffer]
+    axes: Sequence[Axis] = ()
+    written: Sequence[int] = ()
+    is_linear: bool = False  # partial sums may pass through it before they are added up
+    node: int | None = None  # its position in the record, to name its line in an error
+    total: int | None = None  # for ACCUMULATE, the position among the loop's results
+    loop: Loop | None = None
+    workspace: int = 0  # bytes that its kernel takes while it runs, where that is known
+
+    def out_view(self, index: int) -> View:
+        """The part of that result which the operator writes."""
+        if index < len(self.written):
+            return self.ins[self.written[index]][1]
+        return self.outs[index].layout
+
+
+class Window(NamedTuple):
+    """How a chunk sees one of its loop's operands or results. It moves from chunk to chunk."""
+
+    buffer: Buffer  # in the body
+    source: int  # a position among the loop's operands, followed by its results
+    offset: int  # of the first chunk's, in entries
+    step: int  # in entries for each sample. 0 where every chunk sees the whole
+
+
+class Body(NamedTuple):
+    program: Program
+    windows: list[Window]
+
+
+@dataclass(eq=False)
+class Loop:
+    """One pass over the samples."""
+
+    samples: int
+    summed: frozenset[int]  # positions among the results. The others are stored piece by piece
+    workspace: int  # bytes, beside its results
+    source: Any  # what the planner made it from
+    size: int = 0  # samples in a chunk, once that has been chosen. The last chunk may have fewer
+    bodies: dict[int, Body] = field(default_factory=dict)  # by that number
+
+    def chunks(self) -> list[tuple[int, int]]:
+        """The first sample of each, and the number of them."""
+        starts = range(0, self.samples, self.size)
+        return [(start, min(self.size, self.samples - start)) for start in starts]
+
+
+@dataclass(eq=False)
+class Program:
+    """A buffer that no operator makes is given, takes no new memory, and is never written."""
+
+    ops: list[Op]
+    targets: Collection[Buffer]
+
+    @functools.cached_property
+    def producers(self) -> dict[Buffer, Op]:
+        return {buffer: op for op in self.ops for buffer in op.outs}
+
+    @functools.cached_property
+    def live(self) -> list[int]:
+        """The bytes that are held at each operator, without any loop's workspace."""
+        held = live_bytes(self.ops, self.targets, lambda buffer: buffer.nbytes)
+        return [size + op.workspace for op, size in zip(self.ops, held, strict=True)]
+
+    @property
+    def peak(self) -> int:
+        pairs = zip(self.ops, self.live, strict=True)
+        return max((held + (op.loop.workspace if op.loop else 0) for op, held in pairs), default=0)
+
+    def loops(self) -> list[Loop]:
+        return [op.loop for op in self.ops if op.loop]
+
+
+def last_uses(ops: Sequence[Op], kept: Collection[Buffer]) -> list[list[Buffer]]:
+    """For each operator, the buffers that the operators have made and that die with it."""
+    last = {}
+    for position, op in enumerate(ops):
+        for buffer, _ in op.ins:
+            if buffer in last:
+                last[buffer] = position
+        for buffer in op.outs:
+            last[buffer] = position
+    for buffer in kept:
+        last.pop(buffer, None)
+    dying: list[list[Buffer]] = [[] for _ in ops]
+    for buffer, position in last.items():
+        dying[position].append(buffer)
+    return dying
+
+
+def live_bytes(
+    ops: Sequence[Op], kept: Collection[Buffer], size_of: Callable[[Buffer], int]
+) -> list[int]:
+    held, found = 0, []
+    for op, dying in zip(ops, last_uses(ops, kept), strict=True):
+        held += sum(map(size_of, op.outs))
+        # The last reader of a buffer may write to it in place.
+        bases = (op.ins[index][0] for index in op.written)
+        found.append(held - sum(size_of(base) for base in bases if base in dying))
+        held -= sum(map(size_of, dying))
+    return found
+
+
+def without_unused(ops: list[Op], targets: Collection[Buffer]) -> list[Op]:
+    needed, kept = set(targets), []
+    for op in reversed(ops):
+        if not op.outs or needed.intersection(op.outs):
+            needed.update(operand for operand, _ in op.ins)
+            kept.append(op)
+    return kept[::-1]

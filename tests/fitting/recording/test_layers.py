@@ -1,0 +1,130 @@
+"""Recurrent layers, and attention with dropout, which are recorded as one operator each."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
+
+import jupyter_gpu
+from tests.fitting import harness
+from tests.fitting.harness import CLASSES, FEATURES, ROUNDING, WIDTH, Job, apart, flat
+
+pytestmark = pytest.mark.card_too
+
+
+class OneCall(nn.Module):
+    def __init__(self, kind, packs):
+        super().__init__()
+        self.rnn, self.packs = kind(FEATURES, WIDTH, 2, bidirectional=True), packs
+        self.head = nn.Linear(2 * WIDTH, CLASSES)
+
+    def forward(self, x):
+        x = x.transpose(0, 1)
+        if not self.packs:
+            return self.head(self.rnn(x)[0].mean(0))
+        lengths = torch.arange(x.shape[1], device="cpu") % 7 + len(x) - 6
+        out, _ = self.rnn(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return self.head(pad_packed_sequence(out)[0].mean(0))
+
+
+@pytest.mark.parametrize("share", [0.4, 0.8])
+@pytest.mark.parametrize(("kind", "packs"), [(nn.LSTM, False), (nn.GRU, True), (nn.RNN, False)])
+def test_one_recurrent_call_that_is_too_large_gets_through(capped, kind, packs, share):
+    plain, job = (Job(lambda: OneCall(kind, packs), rows=128, length=12) for _ in range(2))
+    need = harness.peak_of(capped, plain.run)
+    with harness.room(capped, share * need), jupyter_gpu.fitbatch() as fit:
+        job.run()
+    assert fit.report.ooms and fit.report.exact and job.distance(plain) < ROUNDING
+
+
+def test_a_recurrent_layer_has_its_second_derivative():
+    class Penalised(Job):
+        def forward(self, x, y):
+            with torch.backends.cudnn.flags(enabled=False):
+                out = self.model(x := x.clone().requires_grad_())
+                (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+            return F.cross_entropy(out, y) + slope.square().sum()
+
+    if harness.DEVICE == "cuda":
+        pytest.skip("the simulated card's RNNs are always cuDNN's, which has none")
+    plain, job = (Penalised(harness.Recurrent, length=4) for _ in range(2))
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        job.run(1)
+    assert job.distance(plain.run(1)) < ROUNDING
+
+
+class Attending(nn.Module):
+    def __init__(self, run=lambda block, x: block(x), hidden=64):
+        super().__init__()
+        self.first, self.run = nn.Linear(FEATURES, WIDTH), run
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 2, hidden, 0.3, batch_first=True) for _ in range(6)
+        )
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = self.run(block, x)
+        return x[..., :CLASSES].mean(1)
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("host", [nullcontext, harness.full_host])
+def test_a_checkpoint_gets_the_masks_of_its_forward_whenever_recording_starts(
+    card, reentrant, host
+):
+    runs = []
+
+    def checkpointed(block, x):
+        def noting(x):
+            out = block(x)
+            runs.append(out.detach().sum())
+            return out.sin()  # so that the second run does not stop before the note
+
+        return checkpoint(noting, x, use_reentrant=reentrant)
+
+    job = Job(lambda: Attending(checkpointed, hidden=256), dtype=torch.float32)
+    for block in job.model.blocks:
+        block.dropout.p = 0  # to draw the widest mask takes about all that a checkpoint leaves
+    need = harness.peak_of(card, job.step)
+    with harness.room(card, 0.7 * need), host(), jupyter_gpu.fitbatch() as fit:
+        for _ in range(2):
+            runs.clear()
+            job.step()
+            assert apart(flat(runs[:6]), flat(runs[:5:-1])) < 1e-4
+    assert fit.report.ooms
+
+
+@pytest.mark.card
+def test_a_state_of_the_generator_gives_the_same_masks_watched_and_recorded(card):
+    """As gradient caching needs, whose first pass has no graph and may fit."""
+    job = Job(Attending, dtype=torch.float32)
+    need = harness.peak_of(card, job.step)
+    with harness.room(card, 0.4 * need), jupyter_gpu.fitbatch():
+        for _ in range(3):
+            for trains in (False, True), (True, False):
+                state, outputs = torch.cuda.get_rng_state(), []
+                for has_a_graph in trains:
+                    torch.cuda.set_rng_state(state)
+                    with torch.set_grad_enabled(has_a_graph):
+                        out = job.model(job.x)
+                    if has_a_graph:
+                        out.sum().backward()
+                    outputs.append(flat([out]))
+                assert apart(*outputs) < 1e-4
+
+
+@pytest.mark.card
+def test_attention_with_dropout_is_split_and_its_masks_do_not_depend_on_the_size():
+    def run(size):
+        with jupyter_gpu.fitbatch(micro_batch=size) as fit, harness.kernels("relu") as rows:
+            job = Job(Attending, dtype=torch.float32).run(2)
+        assert fit.report.differences == ("random draws",) and max(rows) == size
+        return job
+
+    assert run(8).distance(run(5)) < 1e-4
