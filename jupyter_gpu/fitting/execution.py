@@ -1,4 +1,4 @@
-"""Runs a program. Each operator goes through the pager, so one that does not fit still runs.
+"""Runs a program: past the pager if there is room for all of it, and otherwise through that.
 
 A run changes nothing that it was given. If it fails, the record is as it was before.
 """
@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import operator
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,10 +22,11 @@ from jupyter_gpu.fitting.programs import (
     Program,
     Special,
     View,
-    last_uses,
 )
-from jupyter_gpu.fitting.utils import internals, settings
+from jupyter_gpu.fitting.utils import errors, internals, settings
 from jupyter_gpu.fitting.utils.errors import FitbatchError
+from jupyter_gpu.fitting.utils.settings import Settings
+from jupyter_gpu.oom import clear_frames
 
 aten = torch.ops.aten
 Tensors = dict[Buffer, Tensor]
@@ -33,27 +35,60 @@ Tensors = dict[Buffer, Tensor]
 FAILED_NODE = "_fitbatch_node"
 
 
+class _Bound(NamedTuple):
+    """A call that makes one tensor, with all that can be prepared for it. Most calls are such."""
+
+    kernel: Callable[..., Tensor]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    operands: list[tuple[int, Buffer, View | None]]  # each with its position among `args`
+    result: Buffer
+    settings: Settings | None
+
+
 class _Step(NamedTuple):
     op: Op
     views: list[View | None]  # None where the operand is the buffer's own tensor
     dying: list[Buffer]
+    bound: _Bound | None
 
 
 class Executor:
     def __init__(self, mode: PagingMode) -> None:
         self.is_running = False
         self._mode = mode
+        self._is_direct = False  # whether operators go past the pager
         self._settings = settings.current()  # at the start of the run
         self._steps: weakref.WeakKeyDictionary[Program, list[_Step]] = weakref.WeakKeyDictionary()
 
-    def run(self, program: Program, tensors: Tensors) -> None:
-        """`tensors` has the given buffers, and gets the targets."""
+    def run(self, program: Program, given: Tensors, should_fit: bool) -> tuple[Tensors, bool]:
+        """Returns the targets, and whether it has run out of memory past the pager."""
+        has_run_out = False
+        if should_fit:
+            try:
+                with self._mode.holding(list(given.values()), program.peak) as has_room:
+                    if has_room:
+                        return self._start(program, given, is_direct=True), False
+            except RuntimeError as error:
+                if not errors.is_oom(error):
+                    raise
+                clear_frames(error)
+                self._mode.note_oom(error)
+                has_run_out = True
+        return self._start(program, given, is_direct=False), has_run_out
+
+    def _start(self, program: Program, given: Tensors, is_direct: bool) -> Tensors:
+        tensors = dict(given)
         try:
-            self.is_running = True
+            self.is_running, self._is_direct = True, is_direct
             self._settings = settings.current()
             self._run(program, tensors, {})
+        except Exception:
+            tensors.clear()
+            raise
         finally:
-            self.is_running = False
+            self.is_running = self._is_direct = False
+        return tensors
 
     def _run(self, program: Program, tensors: Tensors, totals: dict[int, Tensor]) -> None:
         """A loop's body adds to `totals`."""
@@ -61,12 +96,29 @@ class Executor:
             self._steps[program] = _steps_of(program)
         for step in self._steps[program]:
             try:
-                self._run_step(step, tensors, totals)
+                if (bound := step.bound) and self._is_direct and bound.settings == self._settings:
+                    tensors[bound.result] = self._call_bound(bound, tensors)
+                else:
+                    self._run_step(step, tensors, totals)
             except Exception as error:
                 vars(error).setdefault(FAILED_NODE, step.op.node)
                 raise
             for buffer in step.dying:
                 del tensors[buffer]
+
+    def _call_bound(self, bound: _Bound, tensors: Tensors) -> Tensor:
+        """As `_call`, in a fraction of its time."""
+        kernel, args, kwargs, operands, buffer, _ = bound
+        args = args.copy()
+        for position, operand, view in operands:
+            if view is None:
+                args[position] = tensors[operand]
+            else:
+                size, stride, offset, _ = view
+                args[position] = internals.restrided(tensors[operand], size, stride, offset)
+        result, layout = kernel(*args, **kwargs), buffer.layout
+        is_as_recorded = (result.shape, result.stride(), 0, result.dtype) == layout
+        return result if is_as_recorded else self._laid_out(buffer, result)
 
     def _run_step(self, step: _Step, tensors: Tensors, totals: dict[int, Tensor]) -> None:
         op = step.op
@@ -74,7 +126,10 @@ class Executor:
             tensors[buffer] if view is None else viewed(tensors[buffer], view)
             for (buffer, _), view in zip(op.ins, step.views, strict=True)
         ]
-        if isinstance(op.call, Call):
+        if op.call is Special.ACCUMULATE:
+            assert op.total is not None
+            self._accumulate(totals, op.total, operands[0], is_spent=bool(step.dying))
+        elif isinstance(op.call, Call):
             self._call(op.call, step, operands, tensors)
         elif op.call is Special.LOOP:
             tensors.update(zip(op.outs, self._loop(op, operands), strict=True))
@@ -84,11 +139,9 @@ class Executor:
             tensors[op.outs[0]] = self.copy(self.empty(op.outs[0]), *operands)
         elif op.call is Special.JOIN:
             tensors[op.outs[0]] = self._join(op.outs[0], operands)
-        elif op.call is Special.STORE:
-            self.copy(*operands)
         else:
-            assert op.total is not None
-            self._accumulate(totals, op.total, operands[0], is_spent=bool(step.dying))
+            assert op.call is Special.STORE
+            self.copy(*operands)
 
     def _call(self, call: Call, step: _Step, operands: list[Tensor], tensors: Tensors) -> None:
         op = step.op
@@ -99,11 +152,12 @@ class Executor:
             else:  # somebody still needs what is there now
                 tensors[result] = self.clone(base, tensors[base])
                 operands[index] = viewed(tensors[result], view)
+        args, kwargs = call.bind(operands)
         if call.settings is None or call.settings == self._settings:
-            returned = self._mode.run(call.func, call.operator, *call.bind(operands))
+            returned = self._do(call.func, *args, **kwargs)
         else:
             with settings.using(call.settings):
-                returned = self._mode.run(call.func, call.operator, *call.bind(operands))
+                returned = self._do(call.func, *args, **kwargs)
         for result, tensor in zip(op.outs[len(op.written) :], call.new_in(returned), strict=True):
             tensors[result] = self._laid_out(result, tensor)
 
@@ -145,17 +199,19 @@ class Executor:
         size, stride, _, dtype = buffer.layout
         if tensor is None:  # a private result that this kernel does not make
             return self.empty(buffer)
-        if tensor.shape != size:  # a private result, which only goes on to the backward
-            return tensor
+        if tensor.shape != size:
+            return tensor if buffer.is_private else self._padded(buffer, tensor)
         steps = zip(size, stride, tensor.stride(), strict=True)
         if tensor.dtype is dtype and all(n == 1 or ours == theirs for n, ours, theirs in steps):
             return tensor
         return self.copy(self.empty(buffer), tensor)
 
-    def padded(self, buffer: Buffer, tensor: Tensor) -> Tensor:
+    def _padded(self, buffer: Buffer, tensor: Tensor) -> Tensor:
         """For a private result, such as attention's logsumexp, which kernels align differently."""
         size = buffer.layout.size
         if tensor.dim() != len(size) or any(map(operator.gt, tensor.shape, size)):
+            if self._mode.nbytes_of(internals.storage_of(tensor)) >= buffer.nbytes:
+                return tensor  # its backward knows what to make of it
             raise FitbatchError(f"a kernel gave {list(tensor.shape)} in place of {list(size)}")
         result = self._do(aten.zero_.default, self.empty(buffer))
         self.copy(viewed(result, buffer.layout._replace(size=tuple(tensor.shape))), tensor)
@@ -173,24 +229,40 @@ class Executor:
     def copy(self, target: Tensor, source: Tensor) -> Tensor:
         return self._do(aten.copy_.default, target, source)
 
-    def _do(self, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = self._mode.run(func, operator_of(func), args, kwargs)
-        return result
+    def _do(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        if self._is_direct:
+            return cast(Tensor, func(*args, **kwargs))
+        return cast(Tensor, self._mode.run(func, operator_of(func), args, kwargs))
 
 
 def _steps_of(program: Program) -> list[_Step]:
-    return [
-        _Step(op, [None if view == buffer.layout else view for buffer, view in op.ins], dying)
-        for op, dying in zip(program.ops, last_uses(program.ops, program.targets), strict=True)
-    ]
+    steps = []
+    for op, dying in zip(program.ops, program.dying, strict=True):
+        views = [None if view == buffer.layout else view for buffer, view in op.ins]
+        steps.append(_Step(op, views, dying, _bound(op, views)))
+    return steps
+
+
+def _bound(op: Op, views: list[View | None]) -> _Bound | None:
+    call = op.call
+    if not isinstance(call, Call) or op.written or not call.operator.returns_one_tensor:
+        return None
+    operands = []
+    for (position, index), (buffer, _), view in zip(call.operands, op.ins, views, strict=True):
+        is_retyped = view is not None and view.dtype is not buffer.layout.dtype
+        if index is not None or position >= call.positional or is_retyped:
+            return None
+        operands.append((position, buffer, view))
+    args, kwargs = call.constants
+    return _Bound(internals.kernel_of(call.func), args, kwargs, operands, op.outs[0], call.settings)
 
 
 def viewed(base: Tensor, view: View, shift: int = 0) -> Tensor:
     """The view's offset, and `shift` more entries, count from the start of `base`."""
-    storage = internals.storage_of(base)
+    if view.dtype is base.dtype:
+        return internals.restrided(base, view.size, view.stride, view.offset + shift)
     start = int(base.storage_offset()) * base.itemsize // view.dtype.itemsize
     offset = start + view.offset + shift
-    if view.dtype is base.dtype and storage.nbytes():
-        return base.as_strided(view.size, view.stride, offset)
-    # `as_strided` would refuse a storage that the pager has sent away.
-    return internals.tensor_on(storage, view.size, view.stride, offset, view.dtype)
+    return internals.tensor_on(
+        internals.storage_of(base), view.size, view.stride, offset, view.dtype
+    )

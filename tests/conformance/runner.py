@@ -48,6 +48,7 @@ LEAST_SHARE = 0.1  # of all the weights' change; one that moves less may be led 
 LIBRARIES = (
     *("transformers", "lightning", "accelerate", "trl", "peft", "datasets", "torchvision"),
     *("sentence_transformers", "fastai", "monai", "torch_geometric", "keras", "opacus"),
+    *("bitsandbytes", "timm"),
 )
 PRELOADED = ("torch._dynamo", "jupyter_gpu.fitting")
 

@@ -106,8 +106,7 @@ def test_a_notebook_whose_python_must_run_once_is_right(server, case):
 @each_of("libraries")
 def test_a_notebook_on_a_library_stays_on_the_card(server, case):
     run = assert_right(server, case, "half")
-    # Keras writes BatchNorm out in means, and what one such layer needs at once is too much.
-    assert not run["paged"] or case.stem == "bn_keras", run["shown"]
+    assert not run["paged"], run["shown"]
 
 
 @pytest.mark.card

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
 from jupyter_gpu.fitting.paging import PagingMode
+from jupyter_gpu.fitting.session.session import Session
 from jupyter_gpu.fitting.steps import Safety, Shortage
 from jupyter_gpu.fitting.utils import host, self_test
 from tests.support import card
@@ -72,9 +73,14 @@ def only_paged():
     return mock.patch.object(Shortage, "is_worth_recording", lambda *_: False)
 
 
+@contextmanager
 def always_watched():
     """As in the run after a surprise. Nothing foretells a cap on the CPU, or a chosen failure."""
-    return mock.patch.object(Safety, "step_will_fit", False)
+    with (
+        mock.patch.object(Safety, "step_will_fit", False),
+        mock.patch.object(Session, "_update_will_fit", lambda *_: False),
+    ):
+        yield
 
 
 @contextmanager
@@ -87,7 +93,8 @@ def kernels(name):
             rows.append(len(args[0]))
         return real(self, func, operator, args, kwargs)
 
-    with mock.patch.object(PagingMode, "run", run):
+    no_room = lambda *_: nullcontext(False)  # noqa: E731  so that programs go through the pager
+    with mock.patch.multiple(PagingMode, run=run, holding=no_room):
         yield rows
 
 

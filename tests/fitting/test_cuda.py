@@ -354,3 +354,19 @@ def pager_in_the_last_step():
 
 def test_a_kernel_outside_torch_does_not_keep_the_pager_on_an_empty_card():
     assert in_a_process(pager_in_the_last_step) == 0
+
+
+def test_after_an_oom_an_update_that_fits_takes_the_plain_launches(card):
+    def launches_of_an_update(job):
+        job.optimizer = torch.optim.AdamW(job.model.parameters())
+        job.run(3).forward(job.x, job.y).backward()
+        before = card.counters()["launches"]
+        job.optimizer.step()
+        return card.counters()["launches"] - before
+
+    plain, job = Job(), Job()
+    need, expected = harness.peak_of(card, plain.step), launches_of_an_update(plain)
+    for watched in (nullcontext, harness.always_watched):
+        with harness.room(card, 0.5 * need), watched(), jupyter_gpu.fitbatch() as fit:
+            assert launches_of_an_update(job) == expected
+        assert fit.report.ooms

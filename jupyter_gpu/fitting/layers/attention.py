@@ -63,10 +63,10 @@ def _run(
         x.split(1) if dim == 0 else [x] * len(places) for x, dim in zip(inputs, dims, strict=True)
     ]
     try:
-        for (high, low, offset), *own in zip(places.tolist(), *parts, strict=True):
-            generator.manual_seed(high << 32 | low)
-            generator.set_offset(offset)
-            with sdpa_kernel(SDPBackend(backend)):
+        with sdpa_kernel(SDPBackend(backend)):
+            for (high, low, offset), *own in zip(places.tolist(), *parts, strict=True):
+                generator.manual_seed(high << 32 | low)
+                generator.set_offset(offset)
                 results.append(torch.ops.aten.scaled_dot_product_attention(*own, **options))
     finally:
         generator.set_state(state)

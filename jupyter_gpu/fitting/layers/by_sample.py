@@ -8,6 +8,7 @@ nothing but the layer's inputs, and each of the two can be cut by itself.
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from jupyter_gpu.fitting.operators import SUMMED, Axis, Use, rule
 from jupyter_gpu.fitting.utils import cards, internals
 
+_MOST_CACHED = 1 << 8
 SHARED = SUMMED  # in place of a dimension: an input that all samples share, or a sum over them
 
 
@@ -26,6 +28,8 @@ class Kernel(NamedTuple):
     run: Callable[..., list[Tensor]]
     # Empty results, with the strides that `run` gives, on which a later `view` may depend.
     shapes: Callable[..., list[Tensor]]
+    # Of all inputs, from the seeds and the same arguments. Without it, autograd finds them.
+    gradients: Callable[..., list[Tensor]] | None = None
 
 
 KERNELS: dict[str, Kernel] = {}
@@ -86,24 +90,36 @@ class _BySample(torch.autograd.Function):
         return None, *(gradients.get(index) for index in range(len(layer.dims)))
 
 
+@functools.lru_cache(_MOST_CACHED)
+def _parsed(layer: str) -> tuple[Kernel, list[Any]]:
+    name, *options = ast.literal_eval(layer)
+    return KERNELS[name], options
+
+
 def _forward(inputs: list[Tensor], layer: str, *_: Any) -> list[Tensor]:
-    kernel, *options = ast.literal_eval(layer)
-    return KERNELS[kernel].run(inputs, *options)
+    kernel, options = _parsed(layer)
+    return kernel.run(inputs, *options)
 
 
 def _forward_alone(inputs: list[Tensor], layer: str, *_: Any) -> list[Tensor]:
     """With the same dispatch as in the backward, so that both get the same kernels."""
+    if _parsed(layer)[0].gradients:
+        return _forward(inputs, layer)
     with internals.with_autograd():
         return _forward([x.detach() for x in inputs], layer)
 
 
 def _forward_shapes(inputs: list[Tensor], layer: str, *_: Any) -> list[Tensor]:
-    kernel, *options = ast.literal_eval(layer)
-    return KERNELS[kernel].shapes(inputs, *options)
+    kernel, options = _parsed(layer)
+    return kernel.shapes(inputs, *options)
 
 
 def _backward(inputs: list[Tensor], layer: str, *rest: Any) -> list[Tensor]:
     *_, seeds, wanted = rest
+    kernel, options = _parsed(layer)
+    if kernel.gradients:
+        found = kernel.gradients(seeds, inputs, *options)
+        return [found[index] for index in wanted]
     with internals.with_autograd():
         leaves = [x.detach().requires_grad_(index in wanted) for index, x in enumerate(inputs)]
         return _gradients(leaves, layer, seeds, wanted, create_graph=False)

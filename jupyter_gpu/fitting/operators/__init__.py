@@ -14,7 +14,14 @@ axis, so a gap in it costs time and never correctness. Each family of operators 
 whose rules enter the table as it is imported.
 """
 
-from jupyter_gpu.fitting.operators import dimensions, entries, indexing, layers, products  # noqa: F401
+from jupyter_gpu.fitting.operators import (  # noqa: F401
+    dimensions,
+    entries,
+    indexing,
+    layers,
+    products,
+    quantized,
+)
 from jupyter_gpu.fitting.operators.calls import (
     Operator,
     bytes_of_results,
@@ -31,7 +38,7 @@ from jupyter_gpu.fitting.operators.calls import (
     without_data,
 )
 from jupyter_gpu.fitting.operators.normalization import BATCHNORM
-from jupyter_gpu.fitting.operators.table import PRIVATE, SUMMED, Axis, Use, axes, rule
+from jupyter_gpu.fitting.operators.table import PRIVATE, SUMMED, Axis, Use, axes, is_foreign, rule
 
 __all__ = [
     "BATCHNORM",
@@ -47,6 +54,7 @@ __all__ = [
     "extent_in_bytes",
     "flat_tensors",
     "is_for_a_subclass",
+    "is_foreign",
     "named_tensors",
     "on_meta",
     "operator_of",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from jupyter_gpu.fitting.utils import internals, modes, pytree
 
 _META = torch.device("meta")
+_PRODUCTS = re.compile("mm|mv|dot|conv|attention|rnn|cdist|euclidean|linear|::")
 _STRIDED = ("mm", "addmm", "bmm", "baddbmm", "sum", "copy", "_to_copy", "cat", "fill")
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
@@ -28,6 +30,8 @@ class Operator(NamedTuple):
     is_seeded: bool
     is_composite: bool  # made of others, and seen whole only in inference mode
     is_over_lists: bool
+    is_a_product: bool  # so that its kernel depends on settings such as TF32
+    returns_one_tensor: bool
 
     @property
     def takes_any_strides(self) -> bool:
@@ -60,6 +64,8 @@ def operator_of(func: Any) -> Operator:
         torch.Tag.nondeterministic_seeded in func.tags,
         internals.is_composite(func),
         "_foreach_" in name or (name.startswith("_fused_") and "grads" in arguments),
+        bool(_PRODUCTS.search(name)),
+        internals.types_returned(func) == ["Tensor"],
     )
 
 

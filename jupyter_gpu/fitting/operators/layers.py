@@ -55,18 +55,32 @@ def _patches(use: Use) -> Iterator[Axis]:
 
 @rule_by_pattern(r"_scaled_dot_product_\w+_attention(_for_cpu)?")
 def _attention(use: Use) -> Iterator[Axis]:
-    batch = use.given["query"].shape[0]
-    ins = tuple(0 if len(t.shape) == 4 and t.shape[0] == batch else None for _, t in use.operands)
-    yield axis_of(use, [0])._replace(ins=ins)
+    for dim, ins in _samples_and_heads(use):
+        yield axis_of(use, [dim])._replace(ins=ins)
+
+
+def _samples_and_heads(use: Use) -> Iterator[tuple[int, tuple[int | None, ...]]]:
+    """Some models fold the samples into the heads. Grouped queries share their keys' heads."""
+    query, key = use.given["query"].shape, use.given["key"].shape
+    for dim in (0, 1) if query[1] == key[1] == use.given["value"].shape[1] else (0,):
+        ins = []
+        for name, tensor in use.operands:
+            # A mask is broadcast from the last dimension. Seeds and offsets have too few.
+            own = dim - (4 - len(tensor.shape)) * (name in ("attn_mask", "attn_bias"))
+            is_along = len(tensor.shape) > 2 and own >= 0 and tensor.shape[own] == query[dim]
+            ins.append(own if is_along else None)
+        yield dim, tuple(ins)
 
 
 @rule_by_pattern(r"_scaled_dot_product_\w+_attention(_for_cpu)?_backward")
 def _attention_backward(use: Use) -> Iterator[Axis]:
     """With dropout, the kernel draws the forward's mask again, by each entry's place."""
-    batch = use.given["query"].shape[0]
-    if not use.given["dropout_p"] and all(result.shape[0] == batch for result in use.results):
-        ins = (0 if len(t.shape) > 2 and t.shape[0] == batch else None for _, t in use.operands)
-        yield Axis(tuple(ins), (0,) * len(use.results))
+    query = use.given["query"].shape
+    for dim, ins in () if use.given["dropout_p"] else _samples_and_heads(use):
+        if all(
+            len(result.shape) == 4 and result.shape[dim] == query[dim] for result in use.results
+        ):
+            yield Axis(ins, (dim,) * len(use.results))
 
 
 @rule("_native_multi_head_attention _transformer_encoder_layer_fwd")

@@ -44,6 +44,11 @@ def axes(use: Use) -> list[Axis] | None:
     return None if found is None or not use.results else list(found(use))
 
 
+def is_foreign(name: str) -> bool:
+    """Whether it is an extension's that we know nothing of. Its schema need not tell the truth."""
+    return "::" in name and name not in _RULES
+
+
 def rule(names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         _RULES.update(dict.fromkeys(names.split(), function))

@@ -31,7 +31,11 @@ Invariants:
 """
 
 from jupyter_gpu.fitting.paging.mode import PagingMode
-from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, step_will_run_out
+from jupyter_gpu.fitting.paging.optimizers import (
+    USUAL_OPTIMIZERS,
+    one_weight_at_a_time,
+    step_will_run_out,
+)
 from jupyter_gpu.fitting.paging.pager import Pager
 
-__all__ = ["Pager", "PagingMode", "one_weight_at_a_time", "step_will_run_out"]
+__all__ = ["USUAL_OPTIMIZERS", "Pager", "PagingMode", "one_weight_at_a_time", "step_will_run_out"]

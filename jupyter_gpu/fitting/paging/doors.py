@@ -93,17 +93,17 @@ class Doors:
             self._patches.pop()
 
     def unpin(self) -> None:
-        self._release(self._pointed_at)
+        self._mode.unpin(self._pointed_at)
 
-    def _release(self, pages: list[Page]) -> None:
-        with self._mode.lock:
-            while pages:
-                pages.pop().pins -= 1
+    def _serves_a_kernel(self) -> bool:
+        """Whether a kernel has started this thread. Its operands are pinned already."""
+        return getattr(self._mode.local, "serves_a_kernel", False)
 
     def _hold(self, tensors: Iterable[Tensor], pins: list[Page], may_write: bool = True) -> None:
         mode = self._mode
-        is_in_a_kernel = getattr(mode.local, "operator", None) is not None
-        if mode.above and mode.is_on and not is_in_a_kernel:
+        if self._serves_a_kernel():
+            return
+        if mode.above and mode.is_on and not mode.is_in_a_kernel:
             tensors = [internals.unwrapped(tensor) for tensor in tensors]
             with internals.no_torch_function():
                 mode.above.expose(tensors, may_write)
@@ -127,7 +127,7 @@ class Doors:
             yield
         finally:
             local.scope = outer
-            self._release(pins)
+            self._mode.unpin(pins)
 
     def _copying(self, real: Any) -> Any:
         def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -180,6 +180,8 @@ class Doors:
     def _where_it_lies(self, tensor: Tensor) -> Tensor:
         """An optimizer's state is saved all at once, so what is away is saved from there."""
         mode = self._mode
+        if self._serves_a_kernel():
+            return tensor
         with internals.no_modes(), mode.lock:
             page = mode.page_of(internals.unwrapped(tensor)) if mode.is_on else None
             if page and page.tier <= Tier.DUE_STATE and page.copy is not None:

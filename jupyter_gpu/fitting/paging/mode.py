@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 import torch
@@ -24,11 +24,11 @@ from jupyter_gpu.fitting.operators import (
 from jupyter_gpu.fitting.paging.compaction import compact
 from jupyter_gpu.fitting.paging.headroom import Headroom
 from jupyter_gpu.fitting.paging.room import Room, key_of
+from jupyter_gpu.fitting.paging.starts import Start
 from jupyter_gpu.fitting.paging.store import Page, Store, Tier
 from jupyter_gpu.fitting.paging.tiles import Oversized
-from jupyter_gpu.fitting.utils import cards, errors, host, internals, rng
+from jupyter_gpu.fitting.utils import cards, errors, host, internals
 from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom, mark_unrecoverable
-from jupyter_gpu.fitting.utils.rng import RngState
 
 _ADD = torch.ops.aten.add.Tensor
 _CPU = torch.device("cpu")
@@ -68,6 +68,7 @@ class PagingMode(internals.DispatchMode):
         self.local = threading.local()
         self.above: Above | None = None
         self._on_oom = on_oom
+        self._last_was_a_product = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -113,15 +114,23 @@ class PagingMode(internals.DispatchMode):
         return bool(page and page.pins)
 
     @property
+    def is_in_a_kernel(self) -> bool:
+        return getattr(self.local, "operator", None) is not None
+
+    def unpin(self, pages: list[Page]) -> None:
+        """Empties the list."""
+        with self.lock if pages else nullcontext():
+            while pages:
+                pages.pop().pins -= 1
+
+    @property
     def is_in_a_scope(self) -> bool:
         """Whether native code on this thread may be using the address of whatever is made."""
         return getattr(self.local, "scope", None) is not None
 
     def leave_scope(self) -> None:
         """Ends the innermost early, where it has turned out to be needless."""
-        with self.lock:
-            while self.local.scope:
-                self.local.scope.pop().pins -= 1
+        self.unpin(self.local.scope)
         self.local.scope = None
 
     def discard(self, storage: torch.UntypedStorage) -> bool:
@@ -134,6 +143,11 @@ class PagingMode(internals.DispatchMode):
         """Gives an empty storage the data of another, which nobody else uses."""
         with self.lock:
             store, page, nbytes = self.store, self.store.find(source), self.nbytes_of(source)
+            if not (page and page.copy is not None) and internals.hand_over(empty, source):
+                if page:
+                    store.measure(page, 0)
+                store.adopt(empty, nbytes, None)
+                return
             while page is None or page.copy is None:
                 try:
                     store.grow(empty, nbytes)
@@ -146,6 +160,26 @@ class PagingMode(internals.DispatchMode):
                     empty.copy_(source)
                     break
             store.adopt(empty, nbytes, page.copy if page else None)
+
+    @contextmanager
+    def holding(self, operands: list[Tensor], size: int) -> Iterator[bool]:
+        """For work past the pager. Gives whether the operands are here, with that much to spare."""
+        pages = list[Page]()
+        try:
+            with self.lock:
+                self.store.sweep()
+                for page in filter(None, map(self.page_of, operands)):
+                    pages.append(page)
+                    page.pins += 1
+            self.local.operator = pages
+            yield self.bring(pages, cards.current(), size)
+        finally:
+            self.local.operator = None
+            self.unpin(pages)
+
+    def note_oom(self, error: BaseException) -> None:
+        """For one that has struck past the pager."""
+        self._on_oom(error)
 
     def wait_for_other_streams(self) -> None:
         """For work that was called on one stream and runs on another."""
@@ -202,9 +236,7 @@ class PagingMode(internals.DispatchMode):
             return self._run_until_it_fits(func, operator, args, kwargs, operands, pages)
         finally:
             self.local.operator = None
-            with self.lock:
-                for page in pages:
-                    page.pins -= 1
+            self.unpin(pages)
 
     def _pin_storages(self, args: Any, pages: list[Page]) -> None:
         for arg in args:
@@ -233,6 +265,9 @@ class PagingMode(internals.DispatchMode):
             device, takes_room = pages[0].device, False
         start = Start(operator, args, kwargs, device) if Start.matters(operator) else None
         first: Any = None  # the first OOM
+        # Under any mode, autograd adds gradients up out of place, and so does `linear` its bias.
+        is_a_copy = func is _ADD and (self._last_was_a_product or internals.in_backward())
+        self._last_was_a_product = operator.is_a_product
         if device in room.limits:
             key = key_of(func, args, kwargs, operands)
             need = room.need(key, lambda: _bytes(func, operator, args, kwargs)) if takes_room else 0
@@ -248,7 +283,8 @@ class PagingMode(internals.DispatchMode):
             try:
                 if (room.limits or self.store.away) and not self.bring(pages, device, need, key):
                     with suppress(NotImplementedError):
-                        result = self._run_oversized(func, operator.bind(args, kwargs), pages, key)
+                        given = operator.bind(args, kwargs)
+                        result = self._run_oversized(func, given, pages, key, is_a_copy)
                         forget(first)
                         return result
                     self.bring(pages, device, insist=True)  # only the allocator can tell for sure
@@ -258,6 +294,8 @@ class PagingMode(internals.DispatchMode):
             except RuntimeError as error:
                 if not is_oom(error) or self._is_the_host(device):
                     raise
+                if is_a_copy:
+                    errors.tag(error, "ours")
                 has_freed = self._on_oom(error)
                 first, failures, figures = first or error, failures + 1, Figures.of(error)
                 if operator.is_over_lists and operator.writes and len(args[0]) > 1:
@@ -288,14 +326,13 @@ class PagingMode(internals.DispatchMode):
                     room.failed(key, needed, has_gaps=True)
                     room.margins[device] = max(room.margins[device], needed - made)
                 if device in room.limits:
-                    # Under any mode, autograd adds up gradients out of place.
-                    own = made if func is _ADD and internals.in_backward() else 0
+                    own = made if is_a_copy else 0
                     self._lacked(max(room.shortfall(device) - own, needed > 0 and not own))
                 forget(first)
                 return result
         given = operator.bind(args, kwargs)
         with suppress(NotImplementedError):
-            result = self._run_oversized(func, given, pages, key)
+            result = self._run_oversized(func, given, pages, key, is_a_copy)
             forget(first)
             return result
         raise errors.too_large(first, func, given, self.store.host_is_full)
@@ -415,10 +452,10 @@ class PagingMode(internals.DispatchMode):
         self.recent_peak = max(self.recent_peak, made)
 
     def _run_oversized(
-        self, func: Any, given: dict[str, Any], pages: list[Page], key: Hashable
+        self, func: Any, given: dict[str, Any], pages: list[Page], key: Hashable, is_a_copy: bool
     ) -> Any:
         """Raises NotImplementedError if there is no way."""
-        if self.above and self.above.can_take_over:
+        if self.above and self.above.can_take_over and not is_a_copy:
             raise NotImplementedError
         store, room, card = self.store, self.room, device_of(given)
         card = pages[0].device if pages and card == _CPU else card
@@ -443,8 +480,19 @@ class PagingMode(internals.DispatchMode):
             for tensor in results_in(result):
                 self.page_of(tensor, Tier.MADE, made=True)
             self._count(card)
-            self._lacked(max(room.shortfall(card), 1) if card in room.limits else 1)
+            if not is_a_copy:
+                self._lacked(max(room.shortfall(card), 1) if card in room.limits else 1)
         return result
+
+    def _has_room_for_copies(self, tensors: list[Tensor]) -> bool:
+        if not (tensors and tensors[0].device in self.room.limits):
+            return True
+        device = tensors[0].device
+        with self.lock:
+            self.store.sweep()
+            self.room.recount(device)
+            spare = self.room.free(device) - self.room.margin(device)
+        return sum([tensor.numel() * tensor.itemsize for tensor in tensors]) <= spare
 
     def _over_lists(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Once memory is short, a `_foreach_` or `_fused_` operator gets a part at a time.
@@ -453,7 +501,7 @@ class PagingMode(internals.DispatchMode):
         On the CPU that always holds: there each tensor's turn allocates, and is a call in any case.
         """
         tensors = args[0]
-        is_short = self.room.limits or self.store.away
+        is_short = self.store.away or not self._has_room_for_copies(tensors)
         whole = not is_short and not (operator.writes and tensors and tensors[0].is_cpu)
         if whole or len(tensors) < 2:
             return self._run(func, operator, args, kwargs)
@@ -483,31 +531,3 @@ def _is_only_a_shape(view: Any, operands: list[Tensor]) -> bool:
     name = view.__name__.partition(".")[0]
     flagged = any(tensor.is_conj() or tensor.is_neg() for tensor in operands)
     return not (flagged or name.endswith("_") or name in ("_conj", "_neg_view"))
-
-
-class Start:
-    """What an operator may have changed by the time that it fails, besides its results."""
-
-    def __init__(self, operator: Operator, args: Any, kwargs: Any, device: torch.device) -> None:
-        self._operator, self._given, self._device = operator, operator.bind(args, kwargs), device
-        self._rng_state: RngState | None = None
-        self._statistics: list[tuple[Tensor, Tensor]] | None = None
-
-    @staticmethod
-    def matters(operator: Operator) -> bool:
-        return operator.is_seeded or "running_mean" in operator.arguments
-
-    def keep(self) -> None:
-        given = self._given
-        if self._rng_state is None and self._operator.draws(given):
-            own = given.get("generator")
-            self._rng_state = RngState([own] if own else rng.generators([self._device], False)[-1:])
-        if self._statistics is None and given.get("training"):
-            found = flat_tensors([given.get("running_mean"), given.get("running_var")])
-            self._statistics = [(tensor, tensor.clone()) for tensor in found]
-
-    def restore(self) -> None:
-        if self._rng_state and self._rng_state.torch_has_drawn():
-            self._rng_state.restore()
-        for tensor, values in self._statistics or ():
-            tensor.copy_(values)

@@ -18,6 +18,7 @@ _STATE = {
     **dict.fromkeys((optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adadelta), 2),
     **dict.fromkeys((optim.RMSprop, optim.Adagrad), 1),
 }
+USUAL_OPTIMIZERS = {*_STATE, optim.SGD}
 
 
 def state_of(optimizer: Optimizer) -> list[Tensor]:

@@ -62,6 +62,11 @@ class Pager:
                 self.mode.store.sweep()
         return bool(self.mode and self.mode.store.away)
 
+    @property
+    def was_short(self) -> bool:
+        """Whether the plain cell would have lacked memory too, since `fetch_idle`."""
+        return bool(self.mode and self.mode.was_short)
+
     def abandon(self) -> None:
         """Takes everything off, and fetches nothing."""
         if self.mode:
@@ -183,6 +188,18 @@ class Pager:
     def standing_by(self) -> Replaced:
         """Within it, an operator that does not fit raises its OOM, and nothing leaves for it."""
         return Replaced([(vars(self.mode), "evicts", False)] if self.mode else [])
+
+    def step_aside(self) -> Callable[[], None]:
+        """Takes the mode off this thread, while nothing is away. Returns what puts it back."""
+        mode = self.mode
+        assert mode
+        internals.remove_dispatch_mode(mode)
+
+        def put_back() -> None:
+            if self.mode is mode and not internals.has_dispatch_mode(mode):
+                internals.insert_dispatch_mode(mode)
+
+        return put_back
 
     def start_counting(self) -> int:
         """Returns the bytes that have been made under the mode, to hand to `most_since`."""

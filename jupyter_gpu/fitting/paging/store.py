@@ -213,6 +213,12 @@ class Store:
         to, values = (host.as_bytes(each, each.device)[: page.nbytes] for each in (target, source))
         to.copy_(values, non_blocking=queued)
 
+    def is_following(self, device: torch.device) -> bool:
+        """Whether `follow_stream` would have nothing to do."""
+        if self._many_streams or device.index is None:
+            return True
+        return self._streams.get(device) == internals.current_stream(device)
+
     def follow_stream(self, device: torch.device) -> None:
         """Before a copy, before any operator once there has been one, and as one is recorded."""
         if device.type != "cuda" or self._many_streams or cards.is_capturing():

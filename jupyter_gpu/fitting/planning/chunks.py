@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from jupyter_gpu.fitting.operators import PRIVATE
 from jupyter_gpu.fitting.planning.passes import Pass
 from jupyter_gpu.fitting.programs import (
     Body,
@@ -50,7 +51,7 @@ class _Writer:
         for index, written in enumerate(op.written):  # the next version of the same tensor
             outs[index].layout = ins[written][0].layout
         call = op.call
-        if axis and isinstance(call, Call):
+        if axis and axis.outs[0] != PRIVATE and isinstance(call, Call):
             call = call.for_a_chunk(axis.outs[0], self._size, self._following.samples)
         self._ops.append(Op(call, ins, outs, op.axes, op.written, op.is_linear, op.node))
         self._ops[-1].workspace = op.workspace * self._size // self._following.samples
@@ -65,6 +66,7 @@ class _Writer:
             else:  # it was made as another shape, and is written through a view
                 layout = View.flat(nbytes, layout.dtype)
         piece = self._pieces[whole] = Buffer(layout, nbytes, whole.device)
+        piece.is_private = self._following.kinds.get(whole) == PRIVATE
         return piece
 
     def _operand(self, op: Op, index: int) -> Operand:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from jupyter_gpu.fitting.operators import PRIVATE, SUMMED, Axis
 from jupyter_gpu.fitting.programs import Buffer, Call, Op, Program, Shard, locate, shard_of
 
+_WORTH_REPEATING = 0.05  # of the program's peak
+
 
 class Cut(NamedTuple):
     """How an operator runs on a chunk. Without an axis, it is linear and gets partial sums."""
@@ -44,6 +46,7 @@ class Following:
                 self._spread(self._waiting.popleft())
         self._keep_private_results_private()
         self._pass_partial_sums_on()
+        self._repeat_what_expands()
 
     def is_piecewise(self, op: Op, index: int) -> bool:
         """Whether a chunk of the operator takes that operand from the same chunk."""
@@ -126,7 +129,7 @@ class Following:
             isinstance(reader.call, Call)
             and reader.call.operator.name.endswith("_backward")
             and reader in self.cuts
-            and self.cuts[reader].outer == cut.outer
+            and _dim_and_outer(self.cuts[reader]) == _dim_and_outer(cut)
             for reader, _ in self._readers[result]
         )
 
@@ -137,6 +140,42 @@ class Following:
             if op.is_linear and op not in self.cuts and gets_sums:
                 self.cuts[op] = Cut(None)
                 self.kinds[op.outs[0]] = SUMMED
+
+    def _repeat_what_expands(self) -> None:
+        """Each chunk dequantizes a weight for itself. Or else all would be alive at once."""
+        producers = self._program.producers
+        found: dict[Op, None] = {}
+        for op in self._program.ops:
+            if op in self.cuts or op.loop or not op.ins:
+                continue
+            sources = [producers.get(operand) for operand, _ in op.ins]
+            if not all(source is None or source in found for source in sources):
+                continue
+            read = sum(view.extent for _, view in op.ins)
+            expands = not op.written and sum(result.nbytes for result in op.outs) >= 2 * read
+            if expands or (any(sources) and all(sources[index] for index in op.written)):
+                found[op] = None
+        for op in reversed(list(found)):
+            if not all(self._is_read_whole(result, found) for result in op.outs):
+                del found[op]
+        size = sum(result.nbytes for op in found for result in op.outs)
+        for op in found if size >= _WORTH_REPEATING * self._program.peak else ():
+            self.cuts[op] = Cut(Axis((None,) * len(op.ins), (PRIVATE,) * len(op.outs)))
+            self.kinds.update(dict.fromkeys(op.outs, PRIVATE))
+
+    def _is_read_whole(self, buffer: Buffer, repeated: dict[Op, None]) -> bool:
+        """Whether only chunks read it, and each all of it."""
+        for reader, index in self._readers[buffer]:
+            axis = self.cuts[reader].axis if reader in self.cuts else None
+            takes_all = axis and axis.ins[index] is None and index not in reader.written
+            if not (takes_all or reader in repeated):
+                return False
+        return buffer not in self._program.targets
+
+
+def _dim_and_outer(cut: Cut) -> tuple[int | None, int]:
+    """Of its first result. A backward's is the gradient of its forward's input."""
+    return cut.axis and cut.axis.outs[0], cut.outer
 
 
 def _holds(buffer: Buffer, shard: Shard) -> bool:

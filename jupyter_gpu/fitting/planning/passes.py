@@ -17,7 +17,7 @@ import numpy as np
 
 from jupyter_gpu.fitting.operators import SUMMED
 from jupyter_gpu.fitting.planning.following import Following
-from jupyter_gpu.fitting.programs import Buffer, Loop, Op, Program, Special, live_bytes
+from jupyter_gpu.fitting.programs import Buffer, Loop, Op, Program, Special, last_uses, live_bytes
 
 _MOST_REPEATS = 5  # of the program's operators, in all passes together
 
@@ -34,8 +34,9 @@ class Pass:
 
     def __post_init__(self) -> None:
         kinds, samples = self.following.kinds, self.following.samples
-        self._fixed = np.array(live_bytes(self.ops, (), lambda b: b.nbytes * (b in kinds)))
-        self._each = np.array(live_bytes(self.ops, (), lambda b: b.nbytes * (b not in kinds)))
+        dying = last_uses(self.ops, ())
+        self._fixed = np.array(live_bytes(self.ops, dying, counted=kinds))
+        self._each = np.array(live_bytes(self.ops, dying)) - self._fixed
         self._each = (self._each + [op.workspace for op in self.ops]) / samples
         # A sum in 16 bits is added up in 32, and one after the other is narrowed at the end.
         summed = [result for result in self.results if kinds.get(result) == SUMMED]

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from jupyter_gpu.fitting.operators import SUMMED, Axis
+from jupyter_gpu.fitting.operators import PRIVATE, SUMMED, Axis
 from jupyter_gpu.fitting.planning.following import Following
 from jupyter_gpu.fitting.planning.seeds import Guess, sliced_rows
 from jupyter_gpu.fitting.programs import (
@@ -68,7 +68,13 @@ class _Peeler:
 
     def _can_be_cut(self, op: Op) -> bool:
         axis, outer = self._following.cuts.get(op, (None, 1))
-        if axis is None or outer > 1 or axis.granule > 1 or axis.counter is not None:
+        if (
+            axis is None
+            or PRIVATE in axis.outs
+            or outer > 1
+            or axis.granule > 1
+            or axis.counter is not None
+        ):
             return False
         takes_gaps = isinstance(op.call, Call) and op.call.operator.takes_any_strides
         for index, ((_, view), dim) in enumerate(zip(op.ins, axis.ins, strict=True)):

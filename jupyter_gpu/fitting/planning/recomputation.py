@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jupyter_gpu.fitting.programs import Buffer, Op, Program, live_bytes, without_unused
+from jupyter_gpu.fitting.programs import Buffer, Op, Program, last_uses, live_bytes, without_unused
 
 _KEPT_SHARES = 0.6, 0.4, 0.2, 0  # of the saved bytes, at the end of the forward
 _LENGTHS = 1, 0.5, 2  # of a segment, in times the one that is best where all buffers are alike
@@ -31,7 +31,7 @@ def with_recomputation(program: Program) -> Iterator[Program]:
     saved_by = [sum(buffer.nbytes for buffer in op.outs if buffer in saved) for op in forward]
     so_far = list(itertools.accumulate(saved_by))
     # What a segment that began at each operator would have to be handed, and a little more.
-    passing = live_bytes(forward, (), lambda buffer: buffer.nbytes)
+    passing = live_bytes(forward, last_uses(forward, ()))
     handed = [
         live - sum(b.nbytes for b in op.outs) for op, live in zip(forward, passing, strict=True)
     ]

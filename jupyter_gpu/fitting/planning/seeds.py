@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jupyter_gpu.fitting.programs import Buffer, Program, Shard, View, last_uses, shard_of
+from jupyter_gpu.fitting.programs import Buffer, Program, Shard, View, shard_of
 
 _MOST_SHARDS = 4  # of one buffer
 _LARGE = 1 / 4  # of the largest buffer. Tiles go as far as buffers are at least this large
@@ -59,8 +59,7 @@ def sliced_rows(program: Program) -> tuple[Guess, range] | None:
 
 def _alive_at_the_peak(program: Program) -> list[Buffer]:
     peak = program.live.index(max(program.live))
-    dying = last_uses(program.ops, program.targets)
-    dead = {buffer for buffers in dying[:peak] for buffer in buffers}
+    dead = {buffer for buffers in program.dying[:peak] for buffer in buffers}
     return [b for op in program.ops[: peak + 1] if op.axes for b in op.outs if b not in dead]
 
 
@@ -78,7 +77,8 @@ def _shards(program: Program, buffer: Buffer, batch: int | None) -> list[Shard]:
     for view in views:
         for dim, length in enumerate(view.size):
             found.append(shard_of(view, dim, 1, length) if length > 1 else None)
-            if batch and batch > 1 and length > batch and length % batch == 0 and dim == 0:
+            is_first = all(earlier == 1 for earlier in view.size[:dim])
+            if batch and batch > 1 and length > batch and length % batch == 0 and is_first:
                 # Folded together with another dimension, as the outer or as the inner one.
                 found += [shard_of(view, dim, outer, batch) for outer in (1, length // batch)]
     shards = [shard for shard in dict.fromkeys(found) if shard]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,6 +49,13 @@ class Call:
         names, blank = operator.arguments[:operands], (None,) * operands
         return Call(func, operator, names, blank, operands, slots, ((0, None),))
 
+    @functools.cached_property
+    def constants(self) -> tuple[list[Any], dict[str, Any]]:
+        """`arguments`, by position and by keyword."""
+        count = self.positional
+        by_keyword = zip(self.names[count:], self.arguments[count:], strict=True)
+        return list(self.arguments[:count]), dict(by_keyword)
+
     def bind(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         values = [list(value) if type(value) is list else value for value in self.arguments]
         for (position, index), tensor in zip(self.operands, tensors, strict=True):
@@ -62,9 +70,14 @@ class Call:
         returned = returned if type(returned) is tuple else (returned,)
         return [returned[i] if j is None else returned[i][j] for i, j in self.results]
 
+    @property
+    def names_a_size(self) -> bool:
+        """Whether an argument repeats the length of an axis."""
+        return not {*_SHAPES, _LENGTH}.isdisjoint(self.names)
+
     def for_a_chunk(self, dim: int, samples: int, total: int) -> Call:
         """For `samples` of the `total` that lie along that dimension of the first result."""
-        if not {*_SHAPES, _LENGTH}.intersection(self.names):
+        if not self.names_a_size:
             return self
         values = list(self.arguments)
         for position, name in enumerate(self.names):

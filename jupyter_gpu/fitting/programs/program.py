@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class Buffer:
     layout: View
     nbytes: int
     device: torch.device
+    is_private: bool = False  # a chunk's, in whatever shape its kernel gives it
 
 
 @dataclass(eq=False, slots=True)
@@ -88,18 +89,28 @@ class Program:
         return {buffer: op for op in self.ops for buffer in op.outs}
 
     @functools.cached_property
+    def dying(self) -> list[list[Buffer]]:
+        return last_uses(self.ops, self.targets)
+
+    @functools.cached_property
     def live(self) -> list[int]:
         """The bytes that are held at each operator, without any loop's workspace."""
-        held = live_bytes(self.ops, self.targets, lambda buffer: buffer.nbytes)
+        held = live_bytes(self.ops, self.dying)
         return [size + op.workspace for op, size in zip(self.ops, held, strict=True)]
 
     @property
     def peak(self) -> int:
+        most, loops = self._peaks
+        return max([most, *(held + loop.workspace for loop, held in loops)])
+
+    @functools.cached_property
+    def _peaks(self) -> tuple[int, list[tuple[Loop, int]]]:
+        """The most of `live`, and that at each loop, whose workspace may still change."""
         pairs = zip(self.ops, self.live, strict=True)
-        return max((held + (op.loop.workspace if op.loop else 0) for op, held in pairs), default=0)
+        return max(self.live, default=0), [(op.loop, held) for op, held in pairs if op.loop]
 
     def loops(self) -> list[Loop]:
-        return [op.loop for op in self.ops if op.loop]
+        return [loop for loop, _ in self._peaks[1]]
 
 
 def last_uses(ops: Sequence[Op], kept: Collection[Buffer]) -> list[list[Buffer]]:
@@ -120,15 +131,23 @@ def last_uses(ops: Sequence[Op], kept: Collection[Buffer]) -> list[list[Buffer]]
 
 
 def live_bytes(
-    ops: Sequence[Op], kept: Collection[Buffer], size_of: Callable[[Buffer], int]
+    ops: Sequence[Op], dying: list[list[Buffer]], counted: Container[Buffer] | None = None
 ) -> list[int]:
+    """At each operator, of all buffers or only of those in `counted`."""
     held, found = 0, []
-    for op, dying in zip(ops, last_uses(ops, kept), strict=True):
-        held += sum(map(size_of, op.outs))
-        # The last reader of a buffer may write to it in place.
-        bases = (op.ins[index][0] for index in op.written)
-        found.append(held - sum(size_of(base) for base in bases if base in dying))
-        held -= sum(map(size_of, dying))
+    for op, dead in zip(ops, dying, strict=True):
+        for buffer in op.outs:
+            if counted is None or buffer in counted:
+                held += buffer.nbytes
+        reused = 0
+        for index in op.written:  # the last reader of a buffer may write to it in place
+            base = op.ins[index][0]
+            if base in dead and (counted is None or base in counted):
+                reused += base.nbytes
+        found.append(held - reused)
+        for buffer in dead:
+            if counted is None or buffer in counted:
+                held -= buffer.nbytes
     return found
 
 

@@ -41,18 +41,30 @@ class View(NamedTuple):
     def flat(nbytes: int, dtype: torch.dtype) -> View:
         return View((nbytes // dtype.itemsize,), (1,), 0, dtype)
 
+    def resized(self, size: tuple[int, ...]) -> View:
+        """A dense view of that size, with its dimensions in the same order."""
+        stride, step = [0] * len(size), 1
+        # Of two with the same stride, the inner one has a single entry.
+        for dim in sorted(range(len(size)), key=lambda d: (self.stride[d], self.size[d] > 1, -d)):
+            stride[dim] = step
+            step *= size[dim]
+        return View(size, tuple(stride), 0, self.dtype)
+
     @property
     def extent(self) -> int:
         """The bytes from its first entry to the end of its last."""
-        if 0 in self.size:
-            return 0
-        steps = zip(self.size, self.stride, strict=True)
-        return (1 + sum((size - 1) * stride for size, stride in steps)) * self.dtype.itemsize
+        return _reach(self.size, self.stride) * self.dtype.itemsize
 
     @property
     def is_dense(self) -> bool:
         """Whether its entries lie side by side, in any order."""
         return self.extent == math.prod(self.size) * self.dtype.itemsize
+
+
+@functools.lru_cache(_MOST_CACHED)
+def _reach(size: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    steps = zip(size, stride, strict=True)
+    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in steps)
 
 
 class Shard(NamedTuple):
@@ -92,6 +104,7 @@ def locate(shard: Shard, view: View) -> Place | None:
     return found if reach < shard.inner else None
 
 
+@functools.lru_cache(_MOST_CACHED)
 def shard_of(view: View, dim: int, outer: int, samples: int) -> Shard | None:
     """The storage's shard if that dimension is to hold the samples, or None if it cannot."""
     if view.size[dim] % (outer * samples) or not view.stride[dim] * view.size[dim]:

@@ -4,7 +4,9 @@ A recorded operator returns tensors of the right shape on *pending* storages, wh
 So the forward, the loss and autograd's backward all run once, on the whole batch, and take no room.
 
     recorder.py      sees each operator, and records it or runs it now
+    shortcuts.py     what came of earlier calls of the same kind
     forms.py         what follows from an operator's arguments and its operands' shapes
+    checks.py        whether the real kernel would refuse a call
     replacements.py  operators that are recorded as several others
     losses.py        the built-in losses among those
     selections.py    rows that a mask has selected, which are recorded as all rows
@@ -12,6 +14,7 @@ So the forward, the loss and autograd's backward all run once, on the whole batc
     pending.py       storages without data, and how they get it
     history.py       the operators of a real step, which can be recorded afterwards
     native.py        finds the kernels that no pending storage may reach
+    in_place.py      keeps a real backward's peak at the plain one
     collectives.py   holds DistributedDataParallel's reductions back
 
 Invariants:

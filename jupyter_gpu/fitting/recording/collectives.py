@@ -7,9 +7,7 @@ their order. Any other collective runs at once, after those that are being held.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -50,9 +48,4 @@ class HeldReductions:
 
 def _is_the_reducers() -> bool:
     """It is the one that calls from C++, in a hook on a weight."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("jupyter_gpu.fitting."):
-        frame = frame.f_back
-    # On a device's thread there is no frame at all.
-    is_from_python = frame is not None and frame.f_code.co_name != internals.autograd_entry()[1]
-    return internals.is_accumulating_a_gradient() and not is_from_python
+    return internals.is_accumulating_a_gradient() and internals.is_called_by_autograd()

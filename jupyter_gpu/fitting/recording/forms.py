@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,14 +20,17 @@ from jupyter_gpu.fitting.operators import (
     Use,
     axes,
     device_of,
+    is_foreign,
     named_tensors,
     results_in,
 )
 from jupyter_gpu.fitting.programs import Call, Slot, Special, View
+from jupyter_gpu.fitting.recording.checks import Checks
 from jupyter_gpu.fitting.utils import host, internals, settings
 from jupyter_gpu.fitting.utils.logs import log
 
 _MOST_KNOWN = 1 << 14
+_META = torch.device("meta")
 _OURS = "jupyter_gpu::"
 _RUN_AT_ONCE = {
     *("resize", "resize_as", "set"),  # they change which memory a tensor has
@@ -34,8 +39,6 @@ _RUN_AT_ONCE = {
     *("_cudnn_rnn", "_cudnn_rnn_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"),
 }
 _INDEXING = "index", "index_put", "_index_put_impl"
-# Their kernels refuse operands of different dtypes, which those for fake tensors let pass.
-_OF_ONE_DTYPE = "mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "binary_cross_entropy"
 _PLAIN = bool, int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format
 
 
@@ -54,6 +57,11 @@ class Form:
     # With one more axis, for a call whose operand at that axis's `counter` holds 0, 1, 2, ...
     counted: Form | None = None
 
+    @functools.cached_property
+    def nbytes(self) -> tuple[int, ...]:
+        """Of each new storage."""
+        return tuple(layout.extent for layout in self.layouts)
+
     def is_private(self, index: int) -> bool:
         return any(axis.outs[index] == PRIVATE for axis in self.axes)
 
@@ -63,6 +71,8 @@ class Forms:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Form | None] = {}
+        self._last: dict[Hashable, tuple[Form, list[torch.Size]]] = {}  # with its operands' shapes
+        self._checks = Checks()
         self._fake_mode = internals.fake_mode()
 
     def of(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Form | None:
@@ -93,8 +103,7 @@ class Forms:
         self._known[key] = form
 
     def _work_out(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Form | None:
-        is_known = "::" not in operator.name or operator.name.startswith(_OURS)
-        if not is_known or operator.is_over_lists or operator.name in _RUN_AT_ONCE:
+        if is_foreign(operator.name) or operator.is_over_lists or operator.name in _RUN_AT_ONCE:
             return None
         names = (*operator.arguments[: len(args)], *kwargs)
         values = (*args, *kwargs.values())
@@ -103,27 +112,86 @@ class Forms:
         device = device_of(operator.bind(args, kwargs))
         if not _may_meet(operator, device, real):
             return None
-        if operator.name in _OF_ONE_DTYPE and len({x.dtype for x in real}) > 1:
-            return None
 
         blank = tuple(_without_tensors(value) for value in values)
         call = Call(func, operator, names, blank, len(args), slots, (), settings.current())
+        kind = (
+            func,
+            names,
+            call.settings,
+            frozen(blank),
+            tuple([(x.dtype, x.dim(), x.device) for x in real]),
+        )
+        alike = kind, *map(_pattern_of, real)
+        form = self._by_analogy(alike, call, real) or self._by_faking(call, real)
+        if form is None or any(host.overlaps(real[index]) for index in form.written):
+            return None
+        if not self._checks.passes(kind, call, form.axes, real):
+            return None
+        if len(self._last) > _MOST_KNOWN:
+            self._last.clear()
+        self._last[alike] = form, [x.shape for x in real]
+        return form
+
+    def _by_faking(self, call: Call, real: list[Tensor]) -> Form | None:
         try:
             with internals.faking(self._fake_mode):
-                fakes = [
-                    torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-                    for x in real
-                ]
-                fake_args, fake_kwargs = call.bind(fakes)
-                returned = func(*fake_args, **fake_kwargs)
+                fakes = [_empty(View.of(x), x.device) for x in real]
+                args, kwargs = call.bind(fakes)
+                returned = call.func(*args, **kwargs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # its result depends on the values, or the call is wrong
-            log.debug("%s cannot be recorded: %.200r", func, error)
+            log.debug("%s cannot be recorded: %.200r", call.func, error)
             return None
         if any(fake.shape != x.shape for fake, x in zip(fakes, real, strict=True)):
             return None  # it has resized its `out`
-        return _form(call, operator.bind(fake_args, fake_kwargs), fakes, returned)
+        if any(x.is_meta for x in results_in(returned)):
+            return None
+        return _form(call, call.operator.bind(args, kwargs), fakes, returned)
+
+    def _by_analogy(self, alike: Hashable, call: Call, real: list[Tensor]) -> Form | None:
+        """From a call that differed only along its axes, as with another length of sequence."""
+        earlier, shapes = self._last.get(alike, (None, []))
+        if earlier is None or call.names_a_size or not isinstance(earlier.returned, Tensor):
+            return None
+        if earlier.aliases != (None,) or earlier.written or earlier.counted or not earlier.layouts:
+            return None
+        size = _resized(earlier.axes, shapes, [x.shape for x in real], earlier.layouts[0].size)
+        if size is None or not earlier.layouts[0].is_dense:
+            return None
+        operands = [_empty(View.of(x), _META) for x in real]
+        result = _empty(earlier.layouts[0].resized(size), _META)
+        form = _form(call, call.operator.bind(*call.bind(operands)), operands, result)
+        return form and replace(form, devices=earlier.devices, counted=None)
+
+
+def _empty(like: View, device: torch.device) -> Tensor:
+    return torch.empty_strided(like.size, like.stride, dtype=like.dtype, device=device)
+
+
+def _pattern_of(tensor: Tensor) -> Hashable:
+    """All that decides the order of a result's strides, beside the operator."""
+    strides = tensor.stride()
+    order = tuple(sorted(range(len(strides)), key=strides.__getitem__))
+    return order, tuple(
+        [(min(size, 2), not step) for size, step in zip(tensor.shape, strides, strict=True)]
+    )
+
+
+def _resized(
+    axes: Sequence[Axis], before: list[torch.Size], now: list[torch.Size], result: Sequence[int]
+) -> tuple[int, ...] | None:
+    """The result's size. None unless each change in the operands is one of a whole axis."""
+    expected, size = [list(shape) for shape in before], list(result)
+    for axis in axes:
+        along = [(index, dim) for index, dim in enumerate(axis.ins) if dim is not None]
+        length = now[along[0][0]][along[0][1]]
+        for index, dim in along:
+            expected[index][dim] = length
+        if axis.outs[0] >= 0:
+            size[axis.outs[0]] = length
+    return tuple(size) if expected == list(map(list, now)) else None
 
 
 def _may_meet(operator: Operator, device: torch.device, operands: list[Tensor]) -> bool:
@@ -146,7 +214,7 @@ def _form(call: Call, given: dict[str, Any], operands: list[Tensor], returned: A
         alias is None and x.numel() > 0 for alias, (_, x) in zip(aliases, results, strict=True)
     ]
     new = [pair for pair, flag in zip(results, is_new, strict=True) if flag]
-    if any(x.layout is not torch.strided or x.is_meta for _, x in new):
+    if any(x.layout is not torch.strided for _, x in new):
         return None
     if any(x.storage_offset() or x.is_conj() or x.is_neg() for _, x in new):
         return None
@@ -176,6 +244,8 @@ def _form(call: Call, given: dict[str, Any], operands: list[Tensor], returned: A
 
     call = replace(call, results=tuple(slot for slot, _ in new))
     layouts = tuple(View.of(result) for _, result in new)
+    if "empty" not in operator.name:  # a kernel's own padding would hide where the samples lie
+        layouts = tuple(each if each.is_dense else each.resized(each.size) for each in layouts)
     is_linear = _is_linear(operator, operands, results_in(returned))
     devices = tuple(result.device for _, result in new)
     plain = tuple(axis for axis in found if axis.counter is None)
@@ -189,6 +259,8 @@ def _form(call: Call, given: dict[str, Any], operands: list[Tensor], returned: A
 def _workspace(use: Use) -> int:
     if use.name.startswith(_OURS):
         return int(use.given["workspace"])
+    if use.name == "bitsandbytes::gemm_4bit":  # for many rows, it dequantizes the weight first
+        return math.prod(use.given["shapeB"]) * int(use.results[0].itemsize)
     if use.name == "sum" and use.given["self"].dtype is torch.bool:  # which it converts first
         return int(use.given["self"].numel() * use.results[0].itemsize)
     return 0

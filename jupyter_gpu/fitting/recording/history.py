@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting.operators import BATCHNORM, Operator, named_tensors, results_in
+from jupyter_gpu.fitting.operators import BATCHNORM, Operator, is_foreign, named_tensors, results_in
 from jupyter_gpu.fitting.programs import View
 from jupyter_gpu.fitting.recording.forms import can_be_recorded, is_written
 from jupyter_gpu.fitting.utils import internals, pytree
@@ -86,15 +86,15 @@ class History:
     def note(self, func: Any, operator: Operator, given: dict[str, Any], result: Any) -> None:
         """For an operator that has run."""
         operands, results = named_tensors(given), results_in(result)
-        is_foreign = "::" in operator.name  # its schema need not tell what it writes
+        is_unknown = is_foreign(operator.name)
         written = [
             storage
             for name, tensor in operands
-            if is_foreign or is_written(operator, name, given)
+            if is_unknown or is_written(operator, name, given)
             for storage in internals.storages_in(tensor)
         ]
         tensors = [tensor for _, tensor in operands] + results
-        is_odd = is_foreign or operator.name == "set" or not all(map(can_be_recorded, tensors))
+        is_odd = is_unknown or operator.name == "set" or not all(map(can_be_recorded, tensors))
         if is_odd or (operator.draws(given) and func is not aten.native_dropout.default):
             return self.note_write(written)
         described = {name: self._described(value) for name, value in given.items()}

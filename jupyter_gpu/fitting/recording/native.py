@@ -26,6 +26,7 @@ from jupyter_gpu.fitting.utils import host, internals
 from jupyter_gpu.patching import Undo
 
 _HARMLESS = "torch", "numpy", "psutil", "jupyter_gpu"  # they take addresses through the doors
+_COPYING = "_to_copy", "clone"
 _CALLING_NCCL = "torch.nn.parallel._functions"  # DataParallel's Functions
 
 
@@ -105,4 +106,8 @@ class NativeKernels:
                     continue
                 was_unwritten = self._unwritten.pop(id(internals.storage_of(tensor)), None)
                 is_read = name not in operator.writes and "::" not in operator.name
-                self.were_seen |= was_unwritten is not None and is_read
+                if was_unwritten is not None and operator.name in _COPYING:
+                    storage = internals.storage_of(result)  # as in `empty(n).type_as(x).normal_()`
+                    self._unwritten[id(storage)] = storage
+                elif was_unwritten is not None and is_read:
+                    self.were_seen = True

@@ -46,8 +46,9 @@ class Storages:
         tensor = internals.tensor_without_memory(layout.size, layout.stride, layout.dtype, device)
         storage = internals.storage_of(tensor)
         self._stand_for(storage, value)
-        with self._mode.lock:
-            self._mode.store.follow_stream(device)
+        if not self._mode.store.is_following(device):
+            with self._mode.lock:
+                self._mode.store.follow_stream(device)
         self._mode.store.bar_reads(storage)
         return tensor
 

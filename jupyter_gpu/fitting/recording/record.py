@@ -123,8 +123,7 @@ class Request:
             ]
             bases = [ins[index][0] for index in form.written]
             outs = [Buffer(base.layout, base.nbytes, base.device) for base in bases]
-            for layout, device in zip(form.layouts, form.devices, strict=True):
-                outs.append(Buffer(layout, layout.extent, device))
+            outs += map(Buffer, form.layouts, form.nbytes, form.devices)
             ops.append(Op(form.call, ins, outs, form.axes, form.written, form.is_linear, position))
             ops[-1].workspace = form.workspace
         targets = [ops[position].outs[index] for position, index in self._target_places()]

@@ -10,20 +10,23 @@ An operator has a *form* if the shapes of its results follow from those of its o
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
 
 from jupyter_gpu.fitting.execution import Executor
 from jupyter_gpu.fitting.operators import (
     Operator,
     flat_tensors,
+    is_foreign,
     named_tensors,
     operator_of,
     results_in,
@@ -39,11 +42,13 @@ from jupyter_gpu.fitting.recording.forms import (
     is_written,
 )
 from jupyter_gpu.fitting.recording.history import History
+from jupyter_gpu.fitting.recording.in_place import FreshZeros
 from jupyter_gpu.fitting.recording.native import NativeKernels
 from jupyter_gpu.fitting.recording.pending import Storages
 from jupyter_gpu.fitting.recording.record import Node, Value
 from jupyter_gpu.fitting.recording.replacements import ALWAYS, replacements
 from jupyter_gpu.fitting.recording.selections import Selections
+from jupyter_gpu.fitting.recording.shortcuts import Shortcuts, Signature, Usual
 from jupyter_gpu.fitting.recording.views import Views
 from jupyter_gpu.fitting.utils import cards, errors, internals, pytree
 from jupyter_gpu.fitting.utils.errors import FitbatchError
@@ -65,6 +70,7 @@ _FILLING = {
     }.items()
     for prefix, suffix in (("", ""), ("new_", ""), ("", "_like"))
 }
+_LIBRARIES = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}"
 _DRAWING_LIKE = {"rand_like", "randn_like", "randint_like"}
 _SELECTING = {"nonzero", "masked_select", "_unique2", "unique_dim", "torchvision::nms"}
 
@@ -93,6 +99,8 @@ class Recorder:
         self._selections = Selections(self.storages)
         self._replacements = replacements(self._now, self._selections)
         self._views = Views()
+        self._zeros = FreshZeros()
+        self._shortcuts = Shortcuts()
         self._forms: Forms | None = None  # made once needed, since that imports much
 
     @property
@@ -106,12 +114,15 @@ class Recorder:
     def expose(self, tensors: Iterable[Tensor], may_write: bool) -> None:
         """For a door, through which their memory is about to be used."""
         storages = [internals.storage_of(tensor) for tensor in tensors if is_plain(tensor)]
-        with self.lock, internals.below_autograd():
-            self._give_data(storages)
-            for storage in storages if may_write else ():
-                self._native_kernels.address_was_taken(storage)
-                self.storages.before_a_write(storage)
-                self.history.note_write([storage])
+        for storage in storages if may_write else ():
+            self._native_kernels.address_was_taken(storage)
+            self.history.note_write([storage])
+        pending, read = self.storages.pending, self.storages.read if may_write else {}
+        if any(id(storage) in pending or id(storage) in read for storage in storages):
+            with self.lock, internals.below_autograd():
+                self._give_data(storages)
+                for storage in storages if may_write else ():
+                    self.storages.before_a_write(storage)
 
     @contextmanager
     def around_function(
@@ -157,9 +168,47 @@ class Recorder:
         return None if is_elsewhere or kwargs.get("pin_memory") else form
 
     def dispatch(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        pending = self.storages.pending
-        if not (self.is_recording or pending or self.storages.read):
+        """Takes a shortcut if the call is like an earlier one."""
+        if not (self.is_recording or self.storages.pending or self.storages.read):
             return self._run(func, operator, args, kwargs)
+        signature = self._shortcuts.signature(func, args, kwargs, operator)
+        known = signature and self._shortcuts.known.get(signature.key)
+        if operator.is_view and known and args[0].is_inference() != is_inference_mode_enabled():
+            known = None  # a view is of its base's kind, and a new tensor of the mode's
+        if type(known) is View:
+            return internals.restrided(args[0], known.size, known.stride, known.offset)
+        if type(known) is list:
+            return [internals.restrided(args[0], *view[:3]) for view in known]
+        if signature and type(known) is Usual and (made := self._as_usual(known, signature)):
+            return made[0] if len(made) == 1 and isinstance(known.form.returned, Tensor) else made
+
+        self._shortcuts.forget_if_full()
+        result = self._dispatch(func, operator, args, kwargs, signature)
+        # A view that writes, or that may reach beyond its operand, has to be made by its operator.
+        if signature and operator.is_view and not _is_an_odd_view(func):
+            self._shortcuts.remember_view(signature, result)
+        return result
+
+    def _as_usual(self, usual: Usual, signature: Signature) -> tuple[Tensor, ...] | None:
+        """Records it as the last call of its kind was, unless something stands against that."""
+        if self._mode.is_in_a_scope or self._selections.latest or cards.is_capturing():
+            return None
+        storages = list(map(internals.storage_of, signature.operands))
+        with self.lock:
+            values = list(map(self.storages.pending.get, map(id, storages)))
+            if not (any(values) or (usual.grows and self.is_recording)):
+                return None
+            ins = [
+                (value, view) if value else self._operand(storage, view)
+                for value, storage, view in zip(values, storages, signature.views, strict=True)
+            ]
+            return tuple(self._results_of(Node(usual.form, ins, _calling_line())))
+
+    def _dispatch(
+        self, func: Any, operator: Operator, args: Any, kwargs: Any, signature: Signature | None
+    ) -> Any:
+        """Decides as the table at the head of this file says."""
+        pending = self.storages.pending
         tensors = flat_tensors((*args, *kwargs.values()))
         if operator.name.startswith("c10d::"):
             with self.lock:
@@ -176,7 +225,7 @@ class Recorder:
                 if (view := self._views.of(func, operator, args, kwargs)) is not None:
                     return view
             elif (waits or self.is_recording) and all(map(can_be_recorded, tensors)):
-                result = self._try_to_record(func, operator, args, kwargs, waits)
+                result = self._try_to_record(func, operator, args, kwargs, waits, signature)
                 if result is not NotImplemented:
                     return result
             return self._run_now(func, operator, args, kwargs)
@@ -192,7 +241,13 @@ class Recorder:
         return not any(key in self.storages.pending or key in self.storages.read for key in keys)
 
     def _try_to_record(
-        self, func: Any, operator: Operator, args: Any, kwargs: Any, waits: bool
+        self,
+        func: Any,
+        operator: Operator,
+        args: Any,
+        kwargs: Any,
+        waits: bool,
+        signature: Signature | None,
     ) -> Any:
         if cards.is_capturing() or self._mode.is_in_a_scope:
             return NotImplemented
@@ -212,7 +267,10 @@ class Recorder:
         if operator.name in _FILLING and form.layouts:
             return self._fill(form, operator, args, kwargs)
         operands = flat_tensors((*args, *kwargs.values()))
-        if not (waits or _grows(form, operands)):
+        grows = _grows(form, operands)
+        if signature and _only_makes_tensors(form) and func not in self._replacements:
+            self._shortcuts.known[signature.key] = Usual(form, grows)
+        if not (waits or grows):
             return NotImplemented
         if not all(self._may_be_written_late(operands[index]) for index in form.written):
             return NotImplemented
@@ -281,20 +339,26 @@ class Recorder:
 
     def _add_node(self, form: Form, operands: list[Tensor]) -> list[Tensor]:
         """Returns the tensors on its new storages."""
-        ins = [self._operand(tensor) for tensor in operands]
+        storages = [internals.storage_of(tensor) for tensor in operands]
+        ins = list(map(self._operand, storages, map(View.of, operands)))
         node = Node(form, ins, _calling_line())
-        self.history.note_write([internals.storage_of(operands[index]) for index in form.written])
+        self.history.note_write([storages[index] for index in form.written])
         for index, position in enumerate(form.written):
             new = Value(ins[position][0].nbytes, node=node, index=index)
-            self.storages.overwrite(internals.storage_of(operands[position]), new)
-        results = enumerate(zip(form.layouts, form.devices, strict=True), len(form.written))
+            self.storages.overwrite(storages[position], new)
+        return self._results_of(node)
+
+    def _results_of(self, node: Node) -> list[Tensor]:
+        form = node.form
+        results = enumerate(
+            zip(form.layouts, form.nbytes, form.devices, strict=True), len(form.written)
+        )
         return [
-            self.storages.new_tensor(Value(layout.extent, node=node, index=index), layout, device)
-            for index, (layout, device) in results
+            self.storages.new_tensor(Value(nbytes, None, node, index), layout, device)
+            for index, (layout, nbytes, device) in results
         ]
 
-    def _operand(self, tensor: Tensor) -> tuple[Value, View]:
-        storage, view = internals.storage_of(tensor), View.of(tensor)
+    def _operand(self, storage: torch.UntypedStorage, view: View) -> tuple[Value, View]:
         if id(storage) in self.storages.pending or not self.is_shared(storage):
             return self.storages.value_of(storage), view
         # It may change unseen, so the node gets a copy of the part that it reads.
@@ -316,12 +380,13 @@ class Recorder:
         ]
         self._give_data([storage for _, storage in operands])
         for name, storage in operands:
-            # An extension's schema need not tell what it writes, and a collective's does not.
-            if is_written(operator, name, given) or "::" in operator.name:
+            if is_written(operator, name, given) or is_foreign(operator.name):
                 self.storages.before_a_write(storage)
         return self._run(func, operator, args, kwargs)
 
     def _run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if in_place := self._zeros.in_place(func, args):
+            func, operator = in_place, operator_of(in_place)
         try:
             result = self._mode.run(func, operator, args, kwargs)
         except RuntimeError as error:
@@ -329,6 +394,7 @@ class Recorder:
                 raise
             errors.forget(error)
             return self.dispatch(func, operator, args, kwargs)
+        self._zeros.note(operator, result)
         if operator.is_view or self.is_recording:
             return result
         if self._mode.is_in_a_scope:  # native code may write to whatever is made there
@@ -364,6 +430,17 @@ def _shape_depends_on_values(operator: Operator, args: Any) -> bool:
     return operator.name in _SELECTING
 
 
+def _is_an_odd_view(func: Any) -> bool:
+    name = func.__name__.partition(".")[0]
+    return bool(name.endswith("_") or name == "as_strided")
+
+
+def _only_makes_tensors(form: Form) -> bool:
+    returned = form.returned if type(form.returned) is tuple else (form.returned,)
+    are_all_new = len(returned) == len(form.layouts) == len(form.aliases)
+    return are_all_new and not (form.written or form.counted or type(returned[0]) is list)
+
+
 def _grows(form: Form, operands: list[Tensor]) -> bool:
     """Whether it makes activations. Labels and masks are often read, and take little room."""
     largest = max((View.of(operand).extent for operand in operands), default=0)
@@ -376,10 +453,7 @@ def _grows(form: Form, operands: list[Tensor]) -> bool:
 
 def _calling_line() -> tuple[CodeType, int] | None:
     """The innermost that is neither ours nor PyTorch's. The backward's thread has none."""
-    frame: Any = sys._getframe(4)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "torch",
-        "jupyter_gpu",
-    ):
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return frame and (frame.f_code, frame.f_lineno)

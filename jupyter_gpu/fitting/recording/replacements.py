@@ -40,6 +40,8 @@ def replacements(now: Now, selections: Selections) -> dict[Any, Callable[..., An
         aten.bernoulli_.float: functools.partial(_bernoulli, now),
         aten.index.Tensor: selections.index,
         aten.index_put.default: selections.index_put,
+        aten.masked_select.default: selections.masked_select,
+        aten.masked_scatter.default: selections.masked_scatter,
         aten.index_add.default: functools.partial(_index_add, torch.add),
         aten.index_add_.default: functools.partial(_index_add, Tensor.add_),
         aten.scatter_add.default: functools.partial(_scatter_add, torch.add),

@@ -3,10 +3,11 @@
 Each sample gives another number of the selected rows, so no loop can follow it there. So an
 operator that works row by row is recorded on all rows instead, and the selection moves behind it:
 
-    f(x[mask])                     is recorded as   f(where(mask, x, 0))[mask]
+    f(x[mask])                     is recorded as   f(x)[mask]
     zeros.index_put(mask, g[mask]) is recorded as   where(mask, g, zeros)
 
-The selection that is left at the end is of something small, such as each token's loss.
+The selection that is left at the end is of something small, such as each token's loss. The other
+rows may hold anything, NaN too. They never reach a result, nor a kernel that checks its values.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ from jupyter_gpu.patching import Replaced
 
 aten = torch.ops.aten
 
-_DEAR = re.compile("mm|mv|conv|attention|::")  # products, and our own layers
+# Products and our own layers, where the other rows would cost too much, and what checks its values.
+_LEFT_ALONE = re.compile("mm|mv|conv|attention|::|binary_cross_entropy($|_backward)")
 
 
 @dataclass
@@ -45,7 +47,7 @@ class _AllRows:
     mask: _Mask
     value: Value
     view: View
-    is_cleared: bool = True  # whether it is contiguous, and the other rows began as zeros
+    is_packed: bool = True  # whether it is contiguous from its storage's start
 
 
 class Selections:
@@ -79,7 +81,7 @@ class Selections:
         if len(result) > 1 and result.is_contiguous() and internals.storage_of(mask).resizable():
             self.latest = _Mask(*self._described(mask), _counted_through(places, mask))
             self._latest_shape = tuple(result.shape)
-            node.selected_from = _AllRows(self.latest, *node.ins[0], is_cleared=False)
+            node.selected_from = _AllRows(self.latest, *node.ins[0], is_packed=False)
         return result
 
     def index_put(self, x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
@@ -94,6 +96,16 @@ class Selections:
             return NotImplemented
         spread = self._all_rows_of(values, source).reshape(x.shape)
         return torch.where(_over(mask, x), x + spread if accumulate else spread, x).contiguous()
+
+    def masked_select(self, x: Tensor, mask: Tensor) -> Any:
+        rows = _mask_of_rows(mask, x)
+        return NotImplemented if rows is None else self.index(x, [rows]).flatten()
+
+    def masked_scatter(self, x: Tensor, mask: Tensor, values: Tensor) -> Any:
+        rows = _mask_of_rows(mask, x)
+        if rows is None or not values.is_contiguous() or values.numel() % x.shape[-1]:
+            return NotImplemented
+        return self.index_put(x, [rows], values.view(-1, x.shape[-1]))
 
     def on_all_rows(self, form: Form, operands: list[Tensor]) -> Any:
         """For any operator that is about to be recorded."""
@@ -151,12 +163,12 @@ class Selections:
 
     def _all_rows_of(self, selected: Tensor, source: _AllRows) -> Tensor:
         """The same view of what it was selected from."""
-        if not source.is_cleared:  # what was left out may be invalid, as NaN is for a BCE
+        if not source.is_packed:
             whole = self._tensor_of(source.mask, source.value, source.view)
-            mask = self._tensor_of(source.mask, source.mask.value, source.mask.view)
-            cleared = whole.masked_fill(~_over(mask, whole), 0).contiguous()
-            source.value, source.view = self._described(cleared)
-            source.is_cleared = True
+            if not whole.is_contiguous() or whole.nbytes != source.value.nbytes:
+                whole = whole.clone(memory_format=torch.contiguous_format)
+            source.value, source.view = self._described(whole)
+            source.is_packed = True
         count = torch.Size(source.mask.view.size).numel()
         view = shrunk(_shard_of(source), View.of(selected), count)
         return self._tensor_of(source.mask, source.value, view)
@@ -188,11 +200,10 @@ def _dim_of_rows(selected: Tensor, source: _AllRows) -> int | None:
 
 
 def _suits(form: Form, axis: Axis, rows: int) -> bool:
-    """Not a product, since the other rows would cost too much there."""
     assert isinstance(form.call, Call)
-    is_dear = _DEAR.search(form.call.operator.name)
+    is_left_alone = _LEFT_ALONE.search(form.call.operator.name)
     has_only_new_results = not form.written and form.aliases == (None,) * len(form.layouts)
-    if is_dear or not has_only_new_results or axis.counter is not None:
+    if is_left_alone or not has_only_new_results or axis.counter is not None:
         return False
     if form.call.operator.name == "sum" and axis == Axis((0,), (SUMMED,)):
         return True
@@ -202,6 +213,14 @@ def _suits(form: Form, axis: Axis, rows: int) -> bool:
         else dim == PRIVATE and not layout.size
         for layout, dim in zip(form.layouts, axis.outs, strict=True)
     )
+
+
+def _mask_of_rows(mask: Tensor, x: Tensor) -> Tensor | None:
+    """For a mask of entries that is the same along the last dimension."""
+    if x.dim() < 2 or mask.shape[:-1] != x.shape[:-1] or mask.dtype is not torch.bool:
+        return None
+    is_the_same = mask.shape[-1] == 1 or (mask.shape[-1] == x.shape[-1] and not mask.stride(-1))
+    return mask[..., 0] if is_the_same and x.numel() else None
 
 
 def _over(mask: Tensor, x: Tensor) -> Tensor:

@@ -49,6 +49,7 @@ class Views:
 
 
 def _on_the_storage_of(base: Tensor, view: View) -> Tensor:
-    if view.offset == base.storage_offset() and view.dtype is base.dtype:
-        return internals.restrided(base, view.size, view.stride)
+    if view.dtype is base.dtype:
+        shift = view.offset - int(base.storage_offset())
+        return internals.restrided(base, view.size, view.stride, shift)
     return internals.tensor_on(internals.storage_of(base), *view)

@@ -56,7 +56,7 @@ def _not_split(step: Step, called: Iterable[nn.Module]) -> str:
         return f"{text}, since its batch has a single sample."
     if models.use_batch_statistics(called):
         return f"{text}, since its BatchNorm needs the statistics of the whole batch."
-    return f"{text}, since that would save too little."
+    return f"{text}, since that would be slower, or save too little."
 
 
 def micro_batches(batch: int, count: int, size: int) -> str:

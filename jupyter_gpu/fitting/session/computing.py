@@ -33,6 +33,7 @@ class _Known(NamedTuple):
     given: list[Buffer]
     targets: list[Buffer]
     is_last: bool = False  # whether no other is to be tried after it
+    needs_the_pager: bool = False  # although it should fit
 
     @staticmethod
     def of(request: Request, wishes: Wishes, room: int | None) -> _Known:
@@ -72,6 +73,7 @@ class Computer:
         self._wishes = wishes
         self._ran = ran
         self._gradients = gradients
+        self._last_left = 0  # the newest node that an earlier step has left pending
         self._plans: dict[Hashable, _Known] = {}
 
     @property
@@ -92,7 +94,9 @@ class Computer:
             # These take their memory in any case, and until then they keep their operands alive.
             values = list(dict.fromkeys([*values, *self._pending_gradients()]))
         nodes = Request(values).nodes
-        work = sum(layout.extent for node in nodes for layout in node.form.layouts)
+        if not self.has_a_graph:
+            values = [*values, *self._carried_on(nodes)]
+        work = sum([sum(node.form.nbytes) for node in nodes])
         self.compute([*values, *self._along(values, min(self._spare(), _ALONG_AT_MOST * work))])
 
     def end_step(self) -> None:
@@ -104,7 +108,21 @@ class Computer:
         values = self._pending_gradients()
         copies = sum(value.nbytes for value in set(values))
         values += [value for value in self.pending if value.replaces_data]
-        self.compute([*values, *self._along(values, copies + self._spare())])
+        values += self._along(values, copies + self._spare())
+        if self._last_left:
+            values += self._carried_on(Request(values).nodes)
+        self.compute(values)
+        self._last_left = max((value.order()[0] for value in self.pending), default=0)
+
+    def _carried_on(self, nodes: list[Node]) -> list[Value]:
+        """The living results of these, if they go back to an earlier step, as a cache does.
+
+        Left pending, they would have each step compute all the earlier ones again.
+        """
+        if not nodes or nodes[0].number > self._last_left:
+            return []
+        among = set(nodes)
+        return [value for value in self.pending if value.node in among and not value.is_private]
 
     def _pending_gradients(self) -> list[Value]:
         pending = self.recorder.storages.pending
@@ -195,7 +213,7 @@ class Computer:
             known = _Known.of(request, wishes, wishes.room)
         while True:
             try:
-                tensors = self._run(request, known)
+                tensors, known = self._run(request, known, wishes.room)
                 break
             except Exception as error:
                 position = vars(error).pop(FAILED_NODE, None)
@@ -212,18 +230,16 @@ class Computer:
             self._take(value, buffer, tensors.pop(buffer))
         self._ran(known.plan, wishes)
 
-    def _run(self, request: Request, known: _Known) -> Tensors:
-        tensors = {
+    def _run(self, request: Request, known: _Known, room: int) -> tuple[Tensors, _Known]:
+        given = {
             buffer: internals.tensor_on(value.storage, *view)
             for buffer, (value, view) in zip(known.given, request.given, strict=True)
             if value.storage is not None
         }
-        try:
-            self.recorder.executor.run(known.plan.program, tensors)
-        except Exception:
-            tensors.clear()
-            raise
-        return tensors
+        program = known.plan.program
+        should_fit = program.peak <= room and not known.needs_the_pager
+        tensors, has_run_out = self.recorder.executor.run(program, given, should_fit)
+        return tensors, known._replace(needs_the_pager=True) if has_run_out else known
 
     def _blame(self, node: Node, error: Exception) -> None:
         """In the plain cell it would have raised at once, and nothing after it would have run."""
@@ -235,8 +251,6 @@ class Computer:
             _add_note(error, f"%%fitbatch ran this operator late. It was called at {where}.")
 
     def _take(self, value: Value, buffer: Buffer, tensor: Tensor) -> None:
-        if tensor.shape != buffer.layout.size:
-            tensor = self.recorder.executor.padded(buffer, tensor)
         # A kernel's result may be a part of a larger storage, such as a loss of its terms'.
         nbytes = self._mode.nbytes_of(internals.storage_of(tensor))
         if tensor.storage_offset() or nbytes != value.nbytes:

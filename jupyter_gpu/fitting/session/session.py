@@ -23,17 +23,24 @@ from torch.optim import Optimizer
 
 from jupyter_gpu.fitting.layers import Draws
 from jupyter_gpu.fitting.options import Options
-from jupyter_gpu.fitting.paging import Pager, one_weight_at_a_time, step_will_run_out
+from jupyter_gpu.fitting.paging import (
+    USUAL_OPTIMIZERS,
+    Pager,
+    one_weight_at_a_time,
+    step_will_run_out,
+)
 from jupyter_gpu.fitting.planning import Plan, Wishes
 from jupyter_gpu.fitting.recording import NativeKernels
 from jupyter_gpu.fitting.report import Footprint, Journal, Where, notices
 from jupyter_gpu.fitting.session.computing import Computer
 from jupyter_gpu.fitting.steps import Budget, Graphs, Leftovers, Safety, Shortage, Step, models
 from jupyter_gpu.fitting.utils import cards, graph, heap, internals, pytree
-from jupyter_gpu.fitting.utils.errors import HALF_A_STEP
+from jupyter_gpu.fitting.utils.errors import HALF_A_STEP, has_tag
 from jupyter_gpu.fitting.utils.interrupts import Hold
 from jupyter_gpu.oom import clear_frames
 from jupyter_gpu.patching import Replaced
+
+_TEMPORARIES = 2  # times the weights, which is the most that PyTorch's optimizers make in a step
 
 
 class Phase(enum.Enum):
@@ -71,6 +78,7 @@ class Session:
         self._computer: Computer | None = None  # unless the phase is OFF
         self._weights: list[Tensor] = []  # that the running backward gives a gradient
         self._in_optimizer = ExitStack()
+        self._with_the_mode = ExitStack()  # closing it puts the mode back, after an update without
         self._interrupts = Hold(internals.in_optimizer_step)
 
     # The phase
@@ -86,6 +94,7 @@ class Session:
 
     def _enter(self, phase: Phase) -> None:
         """The one writer of `phase`."""
+        self._with_the_mode.close()
         self.phase = phase = Phase.OFF if self.keeps_out else phase
         if phase is Phase.OFF:
             self.pager.stop()
@@ -163,7 +172,7 @@ class Session:
         if self.leftovers.free():
             return True
         self._safety.ran_out(cards.current())
-        if self.step:
+        if self.step and not has_tag(error, "ours"):
             self.step.has_run_out = True
             self._shortage.lacked(self.step)
         return False
@@ -305,12 +314,14 @@ class Session:
         self._last_step, sent = step, self.pager.sent - step.sent_before
         self._safety.has_varied |= self._computer.recorder.has_varying_shapes
         self._enter(Phase.WATCHED)
-        self._shortage.step_ended(step, sent)
+        # A step that only just fits the plain cell is paged a little, and so stays bit-identical.
+        self._shortage.step_ended(step, sent if step.is_recorded or self.pager.was_short else 0)
         self.footprint.step_ended(step, self.pager.most_since(step.made_before))
         notices.step_ended(self.journal, step, sent, self.options, self.models)
         self.pager.fetch_idle()
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
+        self._with_the_mode.close()
         self._in_optimizer.close()
         if self.step:  # its gradients came from `autograd.grad`, or it is an evaluation's
             self._weights = [w for group in optimizer.param_groups for w in group["params"]]
@@ -327,11 +338,33 @@ class Session:
         if self._shortage.state_is_paged or step_will_run_out(optimizer):
             self._safety.ran_out(cards.current())  # as it would have, with the mode off
             self._in_optimizer.callback(one_weight_at_a_time(optimizer))
+        elif self._update_will_fit(optimizer):
+            self._with_the_mode.callback(self.pager.step_aside())
+
+    def _update_will_fit(self, optimizer: Optimizer) -> bool:
+        """After a recorded step, whose activations have left their room to it."""
+        state = vars(optimizer).get("state")
+        if not (
+            state
+            and type(optimizer) in USUAL_OPTIMIZERS
+            and self._last_step
+            and self._last_step.is_recorded
+        ):
+            return False
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        trained = [weight for weight in weights if weight.grad is not None]
+        if self.stays_on or self.holds_data_back or not all(weight in state for weight in trained):
+            return False
+        need = _TEMPORARIES * sum([weight.numel() * weight.itemsize for weight in trained])
+        return bool(trained) and need < self._shortage.room(
+            dict.fromkeys({w.device for w in weights}, 1)
+        )
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
         self.where = "cell"
         self.footprint.after_optimizer(optimizer)
         if self.phase is not Phase.OFF:
+            self._with_the_mode.close()
             self._in_optimizer.close()
             self.pager.note_step(optimizer, begins=False)
             has_lacked = bool(self.pager.take_shortfall())

@@ -17,6 +17,7 @@ Fact = Literal[
     "host",  # paging found no room on the host
     "noted",  # the gradients that it cut short are known
     "operator",  # one operator needs more than paging can free
+    "ours",  # the operator would have worked in place without the mode
     "seen",  # a later cell has looked for what it left
 ]
 _UNITS = {"bytes": 0, "KiB": 1, "KB": 1, "MiB": 2, "MB": 2, "GiB": 3, "GB": 3, "TiB": 4}

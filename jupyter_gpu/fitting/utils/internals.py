@@ -28,6 +28,7 @@ _C: Any = torch._C
 _CAN_BAR = hasattr(_C, "_clear_storage_data_ptr_access_error_msg") and hasattr(
     _C, "_storage_throw_on_immutable_data_ptr"
 )
+_HAS_DISTRIBUTED = torch.distributed.is_available()
 _BARRED = (
     "%%fitbatch has moved this tensor to host memory, or has not computed it yet, and native code "
     "has read it past PyTorch's dispatcher. Call that code from a torch.autograd.Function or a "
@@ -41,6 +42,11 @@ hooks_of = attrgetter(
 no_torch_function = _C.DisableTorchFunction
 RNN_FUNCTIONS = torch._VF  # where `nn.LSTM` and its like look theirs up
 FUNCTION_CONTEXT = torch.autograd.function.BackwardCFunction  # the base of each `ctx`
+# As `as_strided`, but with no look at the storage's size, and an offset from the tensor's own.
+restrided: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor]
+restrided = _C._dynamo.guards._reinterpret_tensor
+# Past any patch, so that a storage which is away stays away.
+storage_of: Callable[[Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
 CHILDREN_KEY, TENSOR_KEYS = "_modules", ("_parameters", "_buffers")
 
 
@@ -350,12 +356,6 @@ def no_modes() -> AbstractContextManager[None]:
     return _Guards(_C._DisableTorchDispatch, no_torch_function)
 
 
-def storage_of(tensor: Tensor) -> torch.UntypedStorage:
-    """Past any patch, so that a storage which is away stays away."""
-    storage: torch.UntypedStorage = _C.TensorBase.untyped_storage(tensor)
-    return storage
-
-
 def bar_reads(storage: torch.UntypedStorage) -> None:
     """Makes it an error to take the address of a storage that is away, where torch can undo that.
 
@@ -363,7 +363,7 @@ def bar_reads(storage: torch.UntypedStorage) -> None:
     PyTorch's own C++ takes no address above the dispatcher, except for DistributedDataParallel,
     which only compares those of gradients. So nothing is barred beside that.
     """
-    if _CAN_BAR and not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if _CAN_BAR and not (_HAS_DISTRIBUTED and torch.distributed.is_initialized()):
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, _BARRED)
 
 
@@ -374,6 +374,23 @@ def bar_reads_for_good(storage: torch.UntypedStorage, why: str) -> None:
 def allow_reads(storage: torch.UntypedStorage) -> None:
     if _CAN_BAR:
         _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+
+
+def hand_over(empty: torch.UntypedStorage, source: torch.UntypedStorage) -> bool:
+    """Moves the memory itself into an empty storage. False on a torch that cannot."""
+    if not (hasattr(empty, "_swap_data_ptr_") and source.resizable()):
+        return False
+    if source.device != empty.device:  # a kernel may leave its private seed on the host
+        return False
+    allow_reads(empty)
+    empty._swap_data_ptr_(source)
+    return True
+
+
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    """The operator without its wrapper in Python."""
+    kernel: Callable[..., Any] = operator._op
+    return kernel
 
 
 def alias(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
@@ -400,20 +417,20 @@ def tensor_on(
     finally:
         if was_barred:
             bar_reads(storage)
-    return restrided(start, size, stride)
+    return restrided(start, tuple(size), tuple(stride), 0)
 
 
-def restrided(tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:
-    """As `as_strided`, but with no look at the storage's size."""
-    view: Tensor = torch.ops.aten._reshape_alias.default(tensor, size, stride)
-    return view
+def dispatch_keys(tensor: Tensor) -> int:
+    """One number for its layout, its kind of device, and flags such as conjugation."""
+    keys: int = _C._dispatch_keys(tensor).raw_repr()
+    return keys
 
 
 def tensor_without_memory(
-    size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
+    size: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """On an empty storage of its own."""
-    return restrided(torch.empty(0, dtype=dtype, device=device), size, stride)
+    return restrided(torch.empty(0, dtype=dtype, device=device), size, stride, 0)
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
@@ -538,6 +555,15 @@ def is_accumulating_a_gradient() -> bool:
     return type(_C._current_autograd_node()).__name__ == "AccumulateGrad"
 
 
+def is_called_by_autograd() -> bool:
+    """Whether the operator in hand comes from autograd's C++, and not from a hook or a Function."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("jupyter_gpu.fitting."):
+        frame = frame.f_back
+    # On a device's thread there is no frame at all.
+    return in_backward() and (frame is None or frame.f_code.co_name == autograd_entry()[1])
+
+
 def at_the_backwards_end(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
@@ -566,6 +592,10 @@ def describe(operator: Any) -> tuple[str, tuple[str, ...], tuple[str, ...], dict
         tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         {a.name: a.default_value for a in arguments if a.has_default_value()},
     )
+
+
+def types_returned(operator: Any) -> list[str]:
+    return [str(result.type) for result in operator._schema.returns]
 
 
 def run_kernel(operator: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:

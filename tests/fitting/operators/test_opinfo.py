@@ -51,5 +51,6 @@ def test_every_rule_holds_for_every_sample():
     faults, checked, count = in_a_process(check_the_database)
     assert not faults, "\n".join(f"{name} {fault}" for name, fault in faults.items())
     elsewhere = {*f"{DRAWING} {OF_CUDA} {OURS}".split(), *USES, *ON_THE_CPU}
-    assert set(table._RULES) - checked - elsewhere == set()
+    own = {name for name in table._RULES if not name.startswith("bitsandbytes::")}  # see lib_qlora
+    assert own - checked - elsewhere == set()
     assert count > 10_000

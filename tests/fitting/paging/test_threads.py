@@ -1,6 +1,7 @@
 """Any thread may be handed a tensor that is away, and none keeps the pager's mode."""
 
 import io
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import jupyter_gpu
-from jupyter_gpu.fitting.paging import threads
+from jupyter_gpu.fitting.paging import errands
 from tests.fitting import harness
 from tests.fitting.harness import DEVICE, flat
 
@@ -78,6 +79,37 @@ def test_nothing_piles_up_for_a_thread_that_sleeps_through_many_cells(capped):
     for _ in range(3):
         with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
             more_than_fits()
-    assert not threads._errands[thread]
+    assert not errands._errands[thread]
     wake.release()
     thread.join()
+
+
+def test_a_kernel_may_wait_for_a_thread_of_its_own(capped):
+    def copy(x):
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(lambda: x.data_ptr() and x.sum().isfinite()).result(timeout=20)
+        return x.clone()
+
+    with torch.library._scoped_library("helped", "DEF") as library:
+        library.define("copy(Tensor x) -> Tensor")
+        library.impl("copy", copy, "CompositeExplicitAutograd")
+        job = harness.Job()
+        with torch.no_grad():
+            expected = flat([job.model(job.x)])
+            with jupyter_gpu.fitbatch(micro_batch=8):
+                got = flat([torch.ops.helped.copy(job.model(job.x))])
+    assert harness.apart(got, expected) < harness.ROUNDING
+
+
+def test_a_thread_that_goes_from_a_builtin_straight_to_an_operator_gets_the_data(capped):
+    def double():
+        found.append(inbox.get() * 2)
+
+    inbox, found, thread = queue.SimpleQueue(), [], threading.Thread(target=double, daemon=True)
+    thread.start()
+    with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
+        made = more_than_fits()
+        inbox.put(made[0])
+        thread.join()
+        made.clear()
+    assert found[0].mean() == 2

@@ -61,3 +61,26 @@ def test_it_is_the_plain_attention_without_its_scores(capped, options, checkpoin
             tiled = model.step()
             assert fit.report.paged_bytes == paged
     assert harness.apart(tiled, plain) < harness.ROUNDING
+
+
+@pytest.mark.card_too
+@pytest.mark.parametrize("mask_shape", [(1, -1, 12, 12), (-1, 12, 12), (12, 12)], ids=str)
+def test_samples_that_are_folded_into_the_heads_are_split(mask_shape):
+    class Folded(harness.Net):
+        def forward(self, x):
+            heads = (
+                self.blocks(self.first(x)).view(-1, 12, 2, 8).transpose(1, 2).reshape(1, -1, 12, 8)
+            )
+            bias = heads[..., :1] * heads[..., :1].mT
+            bias = (
+                bias.view(mask_shape)
+                if len(mask_shape) > 2
+                else self.first.weight[:12, :1].repeat(1, 12)
+            )
+            out = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, bias)
+            return self.head(out.reshape(len(x), 12, -1).mean(1))
+
+    plain, job = (harness.Job(Folded, length=12, dtype=torch.float32) for _ in range(2))
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        assert harness.forwards_of(job) == [8] * 4
+    assert job.distance(plain.run(1)) < 1e-4

@@ -141,3 +141,26 @@ def test_one_pass_does_not_underflow_under_fp16():
     for got, expected in zip(job.gradients, plain.gradients, strict=True):
         assert apart(got, expected) < 0.01
     assert rows == [8] * (7 * 4 * len(job.model.blocks))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_large_state_that_is_carried_on_is_not_computed_from_the_start_again(capped, trains):
+    def run(job):
+        state, counts = 0, []
+        for _ in range(8):
+            with torch.set_grad_enabled(trains), harness.kernels("gelu") as rows:
+                state = job.model.blocks(job.model.first(job.x) + state)
+                loss = state.square().mean()
+                if trains:
+                    loss.backward()
+                job.losses.append(loss.item())
+            state = state.detach()
+            counts.append(sum(rows))
+        return counts
+
+    plain, job = Job(), Job()
+    need = harness.peak_of(capped, lambda: run(plain))
+    with harness.room(capped, 0.7 * need), jupyter_gpu.fitbatch(micro_batch=8):
+        counts = run(job)
+    assert max(counts) <= 3 * 32 * len(job.model.blocks)
+    assert harness.apart(job.losses, plain.losses) < ROUNDING

@@ -86,3 +86,12 @@ def test_inductors_kernels_give_the_plain_result_until_memory_runs_out_and_then_
     with harness.room(capped, 0.6 * need), jupyter_gpu.fitbatch() as fit:
         short.run(4)
     assert short.distance(plain) < 1e-4 and fit.report.sizes[-1].method == "split"
+
+
+def test_an_empty_tensor_that_is_converted_and_then_filled_is_no_sign_of_one(capped):
+    def noisy(x):
+        return x + torch.empty(x.shape[-1], dtype=torch.float32).type_as(x).fill_(1)
+
+    job = Job(through(noisy))
+    with harness.room(capped, 0.5 * harness.peak_of(capped, job.step)), jupyter_gpu.fitbatch():
+        assert max(harness.forwards_of(job.run(1))) < 32

@@ -125,3 +125,26 @@ def test_a_late_error_keeps_the_writes_that_came_before_it():
         return total.item()
 
     assert run(jupyter_gpu.fitbatch(micro_batch=8)) == pytest.approx(run(nullcontext()))
+
+
+REFUSED = {
+    "overflow": lambda x: x.half().masked_fill(x > 0, -1e9),
+    "bool_minus": lambda x: 1 - (x > 0),
+    "int32_labels": lambda x: F.cross_entropy(x, x.argmax(1).int()),
+    "expanded": lambda x: x[:, :1].clone().expand(-1, 3).add_(1),
+    "index_put": lambda x: x.index_put((x.argmax(1),), x.float()),
+    "integer_softmax": lambda x: x.long().softmax(1),
+    "integer_gelu": lambda x: F.gelu(x.long()),
+    "bool_argmax": lambda x: (x > 0).argmax(1),
+    "product": lambda x: x @ x.float().T,
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_call_that_the_kernel_refuses_whatever_its_values_raises_at_once(name):
+    job = Job()
+    with pytest.raises(RuntimeError) as plain:
+        REFUSED[name](job.model(job.x))
+    with jupyter_gpu.fitbatch(micro_batch=8), pytest.raises(plain.type) as raised:
+        REFUSED[name](job.model(job.x))
+    assert str(raised.value) == str(plain.value)

@@ -37,6 +37,21 @@ def distilled(out, labels, mask):
     return F.kl_div(out[mask].log_softmax(-1), teacher, reduction="batchmean")
 
 
+def by_masked_select(out, labels, mask):
+    picked = out.masked_select(mask[..., None].expand_as(out)).view(-1, WORDS)
+    return F.cross_entropy(picked, labels[mask])
+
+
+def invalid_later(out, labels, mask):
+    chances = (out.sigmoid() * mask[..., None])[mask]
+    chances = chances / chances.sum(1, keepdim=True)
+    return F.binary_cross_entropy(chances, chances.detach().round())
+
+
+def invalid_in_the_backward(out, labels, mask):
+    return (out.exp() * mask[..., None])[mask].sqrt().log().sum(1).mean() / 1000
+
+
 def invalid_elsewhere(out, labels, mask):
     chances = torch.where(mask[..., None], out.sigmoid(), torch.nan)[mask]
     return F.binary_cross_entropy(chances, chances.detach().round())
@@ -67,9 +82,17 @@ SPLIT = {
     "cross_entropy": lambda out, labels, mask: F.cross_entropy(out[mask], labels[mask]),
     "by_hand": lambda out, labels, mask: out[mask].logsumexp(-1).mean(),
     "whole_samples": lambda out, labels, mask: out[mask[:, 0]].softmax(-1).square().sum(),
-    **{each.__name__: each for each in (shifted, flattened, distilled)},
+    **{each.__name__: each for each in (shifted, flattened, distilled, by_masked_select)},
 }
-OTHERS = invalid_elsewhere, two_masks_of_one_count, written_afterwards, mixing_rows, read_on_the_way
+OTHERS = (
+    invalid_elsewhere,
+    invalid_later,
+    invalid_in_the_backward,
+    two_masks_of_one_count,
+    written_afterwards,
+    mixing_rows,
+    read_on_the_way,
+)
 
 
 @pytest.mark.parametrize("name", SPLIT)

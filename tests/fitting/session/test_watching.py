@@ -145,3 +145,37 @@ def test_a_tensor_that_no_step_uses_comes_back_once_there_is_room(capped):
         job.run(5)
         assert internals.storage_of(idle).nbytes() > 0
     assert idle[-1] == len(idle) - 1 and job.distance(plain) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda out, y: out[y > 3],
+        lambda out, y: out.gather(1, y[:, None]),
+        lambda out, y: out.max(1).values,
+        lambda out, y: out.index_select(1, y),
+    ],
+    ids=["mask", "gather", "max", "index_select"],
+)
+def test_a_backward_that_writes_into_zeros_has_the_plain_peak(capped, pick):
+    def build():
+        return nn.Sequential(nn.Flatten(), nn.Linear(4, 2048))
+
+    loss = lambda out, y: pick(out, y).square().mean()  # noqa: E731
+    plain, job = (Job(build, loss, rows=128, length=1) for _ in range(2))
+    need = harness.peak_of(capped, plain.run)
+    with harness.room(capped, need + SLACK), jupyter_gpu.fitbatch() as fit:
+        job.run()
+    assert not fit.report.ooms and job.distance(plain) == 0
+
+
+def test_a_bias_that_the_mode_adds_out_of_place_does_not_change_the_result(capped):
+    class Strided(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, ::2].transpose(0, 1)).sum(0)
+
+    plain, job = (Job(lambda: Strided(4, 512), length=32) for _ in range(2))
+    need = harness.peak_of(capped, plain.run)
+    with harness.room(capped, need + SLACK), jupyter_gpu.fitbatch():
+        job.run()
+    assert job.distance(plain) == 0
