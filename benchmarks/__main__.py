@@ -14,7 +14,7 @@ from types import ModuleType
 
 import torch
 
-from benchmarks import host, memory, ooms, paging, savers, speed
+from benchmarks import draw, host, memory, ooms, paging, savers, speed
 from benchmarks.training import Settings
 from benchmarks.workloads import WORKLOADS
 
@@ -35,6 +35,7 @@ SECTIONS = {
     "memory": memory.peaks,
     "sizes": memory.sizes,
     "ooms": lambda _: ooms.count(),
+    "draw": lambda _: draw.count_methods(),
     "peers": lambda settings: _late("peers").compare(settings),
     "monitor": lambda settings: _late("monitor").measure(30, real=settings.device == "cuda"),
     "advice": lambda _: _late("advice").main(),

@@ -58,15 +58,14 @@ import time
 marks = []
 for event in ("pre_run_cell", "post_run_cell"):
     callbacks = get_ipython().events.callbacks[event]
-    ours = [c for c in callbacks if c.__module__ == "jupyter_gpu.magics.records"]
-    place = callbacks.index(ours[0])
-    callbacks.insert(place + 1, lambda _: marks.append(time.perf_counter()))
-    callbacks.insert(place, lambda _: marks.append(time.perf_counter()))
+    ours = [i for i, c in enumerate(callbacks) if c.__module__.startswith("jupyter_gpu")]
+    callbacks.insert(ours[-1] + 1, lambda _: marks.append(time.perf_counter()))
+    callbacks.insert(ours[0], lambda _: marks.append(time.perf_counter()))
 """
 
 
 def records_cost(folder: Path, cards: int, code: str, cells: int) -> list[float]:
-    """Milliseconds that each cell of a real kernel spends in the two hooks."""
+    """Milliseconds that each cell of a real kernel spends in the extension's hooks."""
     nvml = fake_nvml.FakeNvml(fake_nvml.build(folder), folder).load("t4", copies=cards)
     kernel = Kernel(folder, nvml.env)
     try:

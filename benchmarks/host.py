@@ -25,10 +25,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import jupyter_gpu
-from benchmarks import tables
+from benchmarks import tables, workloads
 from benchmarks.devices import freeze_heap
 
-STEPS, BATCH, MICRO_BATCH = 12, 16, 4
+STEPS, BATCH = 12, 16
 Built = tuple[nn.Module, tuple[Tensor, Tensor], Callable[[Tensor, Tensor], Tensor]]
 
 
@@ -76,6 +76,32 @@ def bert() -> Built:
     return model, batch, lambda x, y: model(input_ids=x, labels=y).loss
 
 
+def llama_focal() -> Built:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=50, num_hidden_layers=12, use_cache=False, **sizes)
+    ).cuda()
+    x, y = torch.randint(50, (2, BATCH, 24 + STEPS)).cuda()
+    return model, (x, y), lambda x, y: workloads.focal(model(input_ids=x).logits, y)
+
+
+class Case(NamedTuple):
+    label: str
+    build: Callable[[], Built]
+    parts: int = 1
+    has_new_lengths: bool = False
+
+
+CASES = [
+    *(Case("Nothing runs out", build) for build in (resnet, bert, llama_focal)),
+    *(Case("4 micro-batches", build, 4) for build in (llama_focal, bert, resnet, contrastive)),
+    Case("8 micro-batches", llama_focal, 8),
+    Case("4, and a new length in each step", llama_focal, 4, has_new_lengths=True),
+]
+
+
 class Cost(NamedTuple):
     """The medians over a run's steps, and the seconds of the whole run."""
 
@@ -90,20 +116,21 @@ def _now() -> tuple[float, int, int]:
     return time.process_time() - counts["kernel_ns"] / 1e9, counts["syncs"], counts["launches"]
 
 
-def measure(build: Callable[[], Built], split: bool, fit: bool) -> Cost:
+def measure(case: Case, fit: bool) -> Cost:
     torch.manual_seed(0)
-    model, batch, loss = build()
+    model, batch, loss = case.build()
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    parts = BATCH // MICRO_BATCH if split and not fit else 1
-    size = MICRO_BATCH if split else None
+    parts = 1 if fit else case.parts
+    size = BATCH // case.parts if case.parts > 1 else None
     marks = [_now()]
     with (
         contextlib.redirect_stderr(io.StringIO()),
         jupyter_gpu.fitbatch(micro_batch=size) if fit else contextlib.nullcontext(),
     ):
-        for _ in range(STEPS):
+        for step in range(STEPS):
             optimizer.zero_grad()
-            for part in zip(*(tensor.chunk(parts) for tensor in batch), strict=True):
+            now = [x[:, step:].contiguous() for x in batch] if case.has_new_lengths else batch
+            for part in zip(*(tensor.chunk(parts) for tensor in now), strict=True):
                 (loss(*part) / parts).backward()
             optimizer.step()
             marks.append(_now())
@@ -118,16 +145,16 @@ def main(rounds: int) -> None:
         f"The host's share of {STEPS} steps, on the simulated card",
         *("Case", "Model", "Baseline step", "Settled step", "Whole run", "Launches", "Extra waits"),
     )
-    for split, build in itertools.product((False, True), (resnet, bert, contrastive)):
-        measure(build, split, True)  # which loads everything
+    for case in CASES:
+        measure(case, fit=True)  # which loads everything
         freeze_heap()
-        pairs = [[measure(build, split, fit) for fit in (False, True)] for _ in range(rounds)]
+        pairs = [[measure(case, fit) for fit in (False, True)] for _ in range(rounds)]
         ratios = (
             statistics.median(getattr(ours, name) / getattr(base, name) for base, ours in pairs)
             for name in ("step", "run", "launches")
         )
         tables.row(
-            *("Split" if split else "Nothing runs out", build.__name__),
+            *(case.label, case.build.__name__),
             f"{1000 * statistics.median(base.step for base, _ in pairs):.0f} ms",
             *(f"{ratio:.2f}×" for ratio in ratios),
             f"{pairs[0][1].waits - pairs[0][0].waits:g}",

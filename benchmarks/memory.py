@@ -25,15 +25,6 @@ def _imported(settings: Settings) -> tuple[str, ...]:
     return settings.models
 
 
-def _output_bytes(training: Training, device: str) -> int:
-    """What the model's output for the whole batch holds."""
-    outputs = []
-    before = settled(device)
-    with torch.no_grad(), training.model.register_forward_hook(lambda *a: outputs.append(a[-1])):
-        training.loss(training.model, training.x, training.y)
-    return settled(device) - before
-
-
 def _peak(training: Training, device: str, micro_batch: int | None) -> int:
     """Of the second step, the first that runs beside the optimizer's state."""
     if not training.optimizer.state:
@@ -47,7 +38,7 @@ def peaks(settings: Settings) -> None:
     device = settings.device
     tables.header(
         f"Peak memory in {PARTS} micro-batches, weights and optimizer included",
-        *("Model", "Loss", "By hand", "fitbatch", "Joined outputs", "Ratio", "Without them"),
+        *("Model", "Loss", "By hand", "fitbatch", "Ratio"),
     )
     for model in _imported(settings):
         for loss in LOSSES:
@@ -57,11 +48,9 @@ def peaks(settings: Settings) -> None:
             by_hand = _peak(training, device, size) - others
             with redirect_stderr(StringIO()), fitbatch(micro_batch=size):
                 ours = max(_peak(training, device, None) for _ in range(3)) - others
-            joined = _output_bytes(training, device)
-            net = (ours - joined) / by_hand
-            sizes = map(tables.mebibytes, (by_hand, ours, joined))
-            ratios = f"{ours / by_hand:.2f}×", f"{net:.2f}×"
-            tables.row(model, loss, *sizes, *ratios)
+            tables.row(
+                model, loss, *map(tables.mebibytes, (by_hand, ours)), f"{ours / by_hand:.2f}×"
+            )
             del training
 
 

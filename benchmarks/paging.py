@@ -1,4 +1,4 @@
-"""What a settled step costs that cannot be split. The simulated card counts copies and waits."""
+"""What a settled step costs that is only paged. The simulated card counts copies and waits."""
 
 from __future__ import annotations
 
@@ -35,19 +35,6 @@ def costs() -> None:
         subprocess.run([sys.executable, "-m", "benchmarks.paging"], check=True)
 
 
-def _unsplittable(model: str) -> Training:
-    """A hook on a gradient inside the forward rules out micro-batches, and changes nothing."""
-    training = Training(Settings("cuda", (), 0, SCALE), model)
-    forward = training.model.forward
-
-    def hooked(*args, **kwargs):
-        next(training.model.parameters()).clone().register_hook(lambda gradient: gradient)
-        return forward(*args, **kwargs)
-
-    training.model.forward = hooked
-    return training
-
-
 def _last_of_some_steps(training: Training) -> dict[str, int]:
     for _ in range(STEPS):
         before = CARD.counters()
@@ -57,7 +44,7 @@ def _last_of_some_steps(training: Training) -> dict[str, int]:
 
 def _row(model: str, share: float, to_the_byte: bool) -> int:
     """Otherwise the card itself is too small, so that the allocator's gaps count."""
-    training = _unsplittable(model)
+    training = Training(Settings("cuda", (), 0, SCALE), model)
     training.step()
     torch.cuda.empty_cache()
     base = settled("cuda")

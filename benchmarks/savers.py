@@ -23,7 +23,7 @@ from benchmarks.training import Settings, Training
 
 MODELS = "transformer", "conv_net", "batchnorm_net"
 STEPS = 5
-SHARES = 0.25, 0.5, 1  # of what the better peer needs beyond weights, gradients and optimizer state
+SHARES = 0.25, 0.5  # of what the better peer needs beyond weights, gradients and optimizer state
 
 
 def compare() -> None:
@@ -60,13 +60,13 @@ def _peer(model: str, name: str) -> int:
     return CARD.peak()
 
 
-def _ours(model: str, limit: int, share: float, exact: bool) -> bool:
+def _ours(model: str, limit: int, share: float) -> bool:
     """Returns whether it ran."""
     training, base = _warm(model)
     cap = int(base + share * (limit - base))
     CARD.cap(cap)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), jupyter_gpu.fitbatch(exact=exact) as fit:
+        with contextlib.redirect_stderr(io.StringIO()), jupyter_gpu.fitbatch() as fit:
             _copied(training, STEPS - 1)
             before = fit.report.sizes
             copied = _copied(training, 1)
@@ -75,8 +75,8 @@ def _ours(model: str, limit: int, share: float, exact: bool) -> bool:
         return False
     finally:
         CARD.cap(None)
-    name, method = "fitbatch" + " --exact" * exact, ", ".join(sorted(methods))
-    tables.row(model, name, tables.mebibytes(cap), method, tables.mebibytes(copied))
+    method = ", ".join(sorted(methods))
+    tables.row(model, "fitbatch", tables.mebibytes(cap), method, tables.mebibytes(copied))
     return True
 
 
@@ -90,10 +90,10 @@ def main() -> None:
         _peer(model, "plain")
         limits = [_peer(model, name) for name in ("checkpoint", "save_on_cpu")]
         for limit in limits:
-            if not _ours(model, limit, 1, exact=True):
-                tables.row(model, "fitbatch --exact", tables.mebibytes(limit), "refused", "–")
-        if not any(_ours(model, min(limits), share, exact=False) for share in SHARES):
-            tables.row(model, "fitbatch", tables.mebibytes(min(limits)), "refused", "–")
+            if not _ours(model, limit, 1):
+                tables.row(model, "fitbatch", tables.mebibytes(limit), "refused", "–")
+        if not any(_ours(model, min(limits), share) for share in SHARES):
+            tables.row(model, "fitbatch", "less", "refused", "–")
 
 
 if __name__ == "__main__":

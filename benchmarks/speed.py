@@ -39,9 +39,9 @@ class Contender:
     loss: str = "built-in"
     fit: bool = False
     split: bool = False  # into PARTS micro-batches: by fitbatch if `fit`, or else by hand
-    memory: float | None = None  # a share of the plain step's peak, under `exact=True`
+    memory: float | None = None  # a share of the plain step's peak
     checkpoints: bool = False  # on every block of the step that is not under fitbatch
-    pages: bool = False  # whether its blocks are taken for some that cannot be run again
+    pages: bool = False  # whether no step is recorded
 
 
 def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
@@ -69,7 +69,7 @@ def _turns(settings: Settings, contender: Contender) -> Iterator[float]:
             if contender.pages:
                 stack.enter_context(only_paged())
             stack.enter_context(redirect_stderr(StringIO()))
-            fit = stack.enter_context(fitbatch(micro_batch=size, exact=bool(contender.memory)))
+            fit = stack.enter_context(fitbatch(micro_batch=size))
         while True:
             start = clock(device)
             for _ in range(steps):
@@ -151,14 +151,14 @@ def steps(settings: Settings) -> None:
 
 
 def recomputation(settings: Settings) -> None:
-    title = "A BatchNorm net under `exact=True`, against the plain step"
+    title = "A BatchNorm net, against the plain step"
     tables.header(title, "Method", "Cap", *_COLUMNS)
     with _two_workers(settings) as pipes:
         for label, share in ("Paged", 0.75), ("Paged", 0.5), ("Recomputed", 0.75):
             plain = Contender("batchnorm_net", memory=share, pages=label == "Paged")
             cells = _race(pipes, settings.pairs, plain, replace(plain, fit=True))
             tables.row(label, f"{share:.0%} of the plain peak", *cells)
-        title = "`exact=True`, against a checkpoint on every block and with that one's memory"
+        title = "Against a checkpoint on every block, with that one's memory"
         tables.header(title, "Model", *_COLUMNS)
         for model in (*(m for m in settings.models if m in _WITH_BLOCKS), "batchnorm_net"):
             peer = Contender(model, memory=1, checkpoints=True)

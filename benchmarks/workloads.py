@@ -23,7 +23,7 @@ def _builtin(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
 
-def _focal(logits: Tensor, y: Tensor) -> Tensor:
+def focal(logits: Tensor, y: Tensor) -> Tensor:
     picked = logits.log_softmax(-1).gather(-1, y.unsqueeze(-1))
     return -((1 - picked.exp()) ** 2 * picked).mean()
 
@@ -35,7 +35,7 @@ def transformer(
     body = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
     model = nn.Sequential(nn.Embedding(256, width), body, nn.Linear(width, 256)).to(device)
     x, y = torch.randint(256, (2, batch, tokens), device=device)
-    return Workload(model, x, y, _builtin, lambda m, x, y: _focal(m(x), y))
+    return Workload(model, x, y, _builtin, lambda m, x, y: focal(m(x), y))
 
 
 def small_transformer(device: str = "cpu") -> Workload:
@@ -49,7 +49,7 @@ def conv_net(device: str = "cpu", batch: int = 64) -> Workload:
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
     model = nn.Sequential(stage(3), *(stage(32) for _ in range(5)), *head).to(device)
     x, y = torch.randn(batch, 3, 32, 32, device=device), torch.randint(10, (batch,), device=device)
-    return Workload(model, x, y, _builtin, lambda m, x, y: _focal(m(x), y))
+    return Workload(model, x, y, _builtin, lambda m, x, y: focal(m(x), y))
 
 
 def hugging_face(device: str = "cpu", batch: int = 32) -> Workload:
@@ -67,7 +67,7 @@ def hugging_face(device: str = "cpu", batch: int = 32) -> Workload:
         x,
         x.clone(),
         lambda m, x, y: m(input_ids=x, labels=y).loss,
-        lambda m, x, y: _focal(m(input_ids=x).logits, y),
+        lambda m, x, y: focal(m(input_ids=x).logits, y),
     )
 
 
@@ -92,7 +92,7 @@ def batchnorm_net(device: str = "cpu", batch: int = 32) -> Workload:
     blocks = (nn.Sequential(stage(32), stage(32)) for _ in range(8))
     model = nn.Sequential(stage(3), *blocks, *head).to(device)
     x, y = torch.randn(batch, 3, 24, 24, device=device), torch.randint(10, (batch,), device=device)
-    return Workload(model, x, y, _builtin, lambda m, x, y: _focal(m(x), y))
+    return Workload(model, x, y, _builtin, lambda m, x, y: focal(m(x), y))
 
 
 WORKLOADS = {build.__name__: build for build in (transformer, conv_net, hugging_face, tiny_mlp)}
