@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,11 @@ def launch(playwright):
     """The Chromium that CHROMIUM names or that is on the PATH, or else Playwright's own."""
     found = os.environ.get("CHROMIUM") or shutil.which("chromium")
     return playwright.chromium.launch(executable_path=found, args=_QUIET)
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Server:
@@ -64,6 +70,7 @@ class Server:
 
         try:
             info = wait_until(lambda: (announced() or {}).get("port") and announced(), "the server")
+            wait_until(lambda: _is_listening(info["port"]), "its port")  # which is announced first
         except BaseException:
             self.close()
             raise

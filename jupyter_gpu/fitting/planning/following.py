@@ -129,7 +129,7 @@ class Following:
             isinstance(reader.call, Call)
             and reader.call.operator.name.endswith("_backward")
             and reader in self.cuts
-            and _dim_and_outer(self.cuts[reader]) == _dim_and_outer(cut)
+            and _is_its_backward(self.cuts[reader], cut)
             for reader, _ in self._readers[result]
         )
 
@@ -146,7 +146,7 @@ class Following:
         producers = self._program.producers
         found: dict[Op, None] = {}
         for op in self._program.ops:
-            if op in self.cuts or op.loop or not op.ins:
+            if op in self.cuts or not (isinstance(op.call, Call) and op.ins and op.outs):
                 continue
             sources = [producers.get(operand) for operand, _ in op.ins]
             if not all(source is None or source in found for source in sources):
@@ -173,9 +173,11 @@ class Following:
         return buffer not in self._program.targets
 
 
-def _dim_and_outer(cut: Cut) -> tuple[int | None, int]:
-    """Of its first result. A backward's is the gradient of its forward's input."""
-    return cut.axis and cut.axis.outs[0], cut.outer
+def _is_its_backward(backward: Cut, forward: Cut) -> bool:
+    """Whether both are cut alike. A backward's first operand is the gradient of the result."""
+    if backward.axis is None or forward.axis is None:
+        return False
+    return (backward.axis.ins[0], backward.outer) == (forward.axis.outs[0], forward.outer)
 
 
 def _holds(buffer: Buffer, shard: Shard) -> bool:

@@ -31,7 +31,8 @@ class Checks:
     ) -> bool:
         """`kind` has all that describes the call but its operands' sizes."""
         name = call.operator.name
-        is_trusted = "backward" in name or "::" in name  # only autograd and we call those
+        # The callers of these have checked them, and may have aligned their operands.
+        is_trusted = "backward" in name or "attention" in name or "::" in name
         if kind in self._passed or is_trusted or call.names_a_size or not axes:
             return True
         sizes = [list(operand.shape) for operand in operands]

@@ -24,6 +24,7 @@ _ALONG_IN_A_STEP = 0.05  # of the room, for values that are computed along with 
 _ALONG_IN_EVALUATION = 0.3  # where no graph keeps any alive, so that all of them are the user's
 _ALONG_AT_MOST = 0.25  # of the bytes that a read makes anyway, so that a cheap one stays cheap
 _AFTER_AN_OOM = 0.6  # of the peak of the plan that has failed
+_PREPARING = 0.25  # of a step's operators. As many may come before it, to prepare its batch
 _SMALL = 1 << 10  # bytes
 
 
@@ -94,7 +95,7 @@ class Computer:
             # These take their memory in any case, and until then they keep their operands alive.
             values = list(dict.fromkeys([*values, *self._pending_gradients()]))
         nodes = Request(values).nodes
-        if not self.has_a_graph:
+        if self._last_left and not self.has_a_graph:
             values = [*values, *self._carried_on(nodes)]
         work = sum([sum(node.form.nbytes) for node in nodes])
         self.compute([*values, *self._along(values, min(self._spare(), _ALONG_AT_MOST * work))])
@@ -119,7 +120,10 @@ class Computer:
 
         Left pending, they would have each step compute all the earlier ones again.
         """
-        if not nodes or nodes[0].number > self._last_left:
+        new = [node for node in nodes if node.number > self._last_left]
+        operands = (value for node in new for value, _ in node.ins)
+        old = Request(value for value in operands if 0 < value.order()[0] <= self._last_left).nodes
+        if len(old) <= _PREPARING * len(new):
             return []
         among = set(nodes)
         return [value for value in self.pending if value.node in among and not value.is_private]

@@ -229,7 +229,7 @@ class Session:
             self._safety.has_varied = True  # its inputs are not known
         else:
             self.step.called.add(module)
-            self._safety.note_call(module, sum([tensor.numel() for tensor in inputs]))
+            self._safety.note_call(module, inputs)
 
         self._enter(self._phase_for(self.step, calls_first_model))
         self.step.began_for_real |= not self.is_recording

@@ -1,8 +1,8 @@
 """Tells when a step is sure to fit, so that it can run with no mode and pay for nothing.
 
 The allocator keeps its segments, so a step that has fitted fits again, whatever other processes
-take. What is left to look out for is a step that is not like those: a larger input, more model
-calls, more weights that train, a graph of the gradients, a new optimizer, or less free memory
+take. What is left to look out for is a step that is not like those: a larger or longer input, more
+model calls, more weights that train, a graph of the gradients, a new optimizer, or less free memory
 at the step's start.
 """
 
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from jupyter_gpu.fitting.utils import cards, internals
@@ -27,6 +27,7 @@ class _Model:
     def __init__(self, module: nn.Module) -> None:
         self.weights = [weakref.ref(weight) for weight in module.parameters()]
         self.largest: dict[Hashable, int] = {}  # entries of a step's inputs, by the settings
+        self.longest = 0  # of its inputs' dimensions, but for the first
 
     def settings(self, module: nn.Module) -> Hashable:
         """What decides how much it saves for the backward, beside its inputs."""
@@ -74,10 +75,15 @@ class Safety:
         if self._steps_to_watch:
             self._free = free
 
-    def note_call(self, module: nn.Module, entries: int) -> None:
+    def note_call(self, module: nn.Module, inputs: list[Tensor]) -> None:
         if (model := self._models.get(module)) is None:
             model = self._models[module] = _Model(module)
-        self._count(model, model.settings(module), entries)
+        self._count(model, model.settings(module), sum([x.numel() for x in inputs]))
+        # Attention may grow with the square of a length, although the batch has fewer samples.
+        lengths = [max(x.shape[1:], default=0) for x in inputs if not x.is_nested]
+        if (longest := max(lengths, default=0)) > model.longest:
+            model.longest = longest
+            self._steps_to_watch = _STEPS
 
     def note_graph_of_gradients(self) -> None:
         """With `create_graph`, a backward saves about as much again as the step's calls have."""

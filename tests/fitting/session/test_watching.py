@@ -179,3 +179,21 @@ def test_a_bias_that_the_mode_adds_out_of_place_does_not_change_the_result(cappe
     with harness.room(capped, need + SLACK), jupyter_gpu.fitbatch():
         job.run()
     assert job.distance(plain) == 0
+
+
+def test_fewer_and_longer_samples_are_foreseen(capped):
+    class Attending(Net):
+        def forward(self, x):
+            x = self.first(x)
+            return self.head(((x @ x.mT).softmax(-1) @ x).mean(1))
+
+    def run(job):
+        job.run(4)
+        job.x, job.y = job.x.view(2, -1, harness.FEATURES), job.y[:2]
+        job.run(2)
+
+    plain, job = Job(Attending, length=16), Job(Attending, length=16)
+    need = harness.peak_of(capped, lambda: run(plain))
+    with harness.room(capped, 0.6 * need), jupyter_gpu.fitbatch() as fit:
+        run(job)
+    assert fit.report.ooms[0].step == 5 and job.distance(plain) < ROUNDING
