@@ -54,6 +54,7 @@ class Pass:
 
 def split(program: Program, following: Following) -> Program | None:
     """Its loops have no size yet. None if the passes would repeat too much to be of any use."""
+    assert all(op.outs for op in following.cuts)  # or no pass would run it
     pieces = {
         (op, index)
         for op in following.cuts
