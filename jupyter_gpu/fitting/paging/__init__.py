@@ -37,5 +37,13 @@ from jupyter_gpu.fitting.paging.optimizers import (
     step_will_run_out,
 )
 from jupyter_gpu.fitting.paging.pager import Pager
+from jupyter_gpu.fitting.paging.store import Tier
 
-__all__ = ["USUAL_OPTIMIZERS", "Pager", "PagingMode", "one_weight_at_a_time", "step_will_run_out"]
+__all__ = [
+    "USUAL_OPTIMIZERS",
+    "Pager",
+    "PagingMode",
+    "Tier",
+    "one_weight_at_a_time",
+    "step_will_run_out",
+]

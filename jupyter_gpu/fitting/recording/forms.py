@@ -31,6 +31,7 @@ from jupyter_gpu.fitting.utils.logs import log
 
 _MOST_KNOWN = 1 << 14
 _META = torch.device("meta")
+_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OURS = "jupyter_gpu::"
 _RUN_AT_ONCE = {
     *("resize", "resize_as", "set"),  # they change which memory a tensor has
@@ -139,6 +140,8 @@ class Forms:
                 fakes = [_empty(View.of(x), x.device) for x in real]
                 args, kwargs = call.bind(fakes)
                 returned = call.func(*args, **kwargs)
+                if call.operator.name == _CPU_ATTENTION and real[0].dtype is torch.float64:
+                    returned = returned[0], returned[1].double()  # torch 2.11 fakes it in float32
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # its result depends on the values, or the call is wrong

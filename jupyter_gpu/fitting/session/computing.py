@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting.execution import FAILED_NODE, Tensors
-from jupyter_gpu.fitting.paging import PagingMode
+from jupyter_gpu.fitting.paging import PagingMode, Tier
 from jupyter_gpu.fitting.planning import Plan, Wishes, plan
 from jupyter_gpu.fitting.programs import Buffer
 from jupyter_gpu.fitting.recording import NativeKernels, Node, Recorder, Request, Value
@@ -259,6 +259,8 @@ class Computer:
         nbytes = self._mode.nbytes_of(internals.storage_of(tensor))
         if tensor.storage_offset() or nbytes != value.nbytes:
             tensor = self.recorder.executor.clone(buffer, tensor)
+        with self._mode.lock:  # so that it can make way while it is moved to its home
+            self._mode.page_of(tensor, Tier.MADE, made=True)
         value.storage = internals.storage_of(tensor)
         value.node = None
 
