@@ -6,6 +6,7 @@ So the forward, the loss and autograd's backward all run once, on the whole batc
     recorder.py      sees each operator, and records it or runs it now
     shortcuts.py     what came of earlier calls of the same kind
     forms.py         what follows from an operator's arguments and its operands' shapes
+    strides.py       what real kernels have chosen, which goes before a fake one's choice
     checks.py        whether the real kernel would refuse a call
     replacements.py  operators that are recorded as several others
     losses.py        the built-in losses among those

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,7 +70,9 @@ class Form:
 class Forms:
     """Working one out takes as long as hundreds of operators, so they are kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, correct: Callable[..., Form] = lambda form, *_: form) -> None:
+        """`correct` is given each new form, with its operator and arguments."""
+        self._correct = correct
         self._known: dict[Hashable, Form | None] = {}
         self._last: dict[Hashable, tuple[Form, list[torch.Size]]] = {}  # with its operands' shapes
         self._checks = Checks()
@@ -129,6 +131,7 @@ class Forms:
             return None
         if not self._checks.passes(kind, call, form.axes, real):
             return None
+        form = self._correct(form, func, args, kwargs)
         if len(self._last) > _MOST_KNOWN:
             self._last.clear()
         self._last[alike] = form, [x.shape for x in real]

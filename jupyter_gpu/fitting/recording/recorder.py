@@ -49,6 +49,7 @@ from jupyter_gpu.fitting.recording.record import Node, Value
 from jupyter_gpu.fitting.recording.replacements import ALWAYS, replacements
 from jupyter_gpu.fitting.recording.selections import Selections
 from jupyter_gpu.fitting.recording.shortcuts import Shortcuts, Signature, Usual
+from jupyter_gpu.fitting.recording.strides import RealStrides
 from jupyter_gpu.fitting.recording.views import Views
 from jupyter_gpu.fitting.utils import cards, errors, internals, pytree
 from jupyter_gpu.fitting.utils.errors import FitbatchError
@@ -99,6 +100,7 @@ class Recorder:
         self._selections = Selections(self.storages)
         self._replacements = replacements(self._now, self._selections)
         self._views = Views()
+        self._real_strides = RealStrides()
         self._zeros = FreshZeros()
         self._shortcuts = Shortcuts()
         self._forms: Forms | None = None  # made once needed, since that imports much
@@ -162,7 +164,7 @@ class Recorder:
 
     def _form_of(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Form | None:
         """None if the operator has to run at once."""
-        self._forms = self._forms or Forms()
+        self._forms = self._forms or Forms(self._real_strides.corrected)
         form = self._forms.of(func, operator, args, kwargs)
         is_elsewhere = form and form.devices and form.devices[0].type != cards.current().type
         return None if is_elsewhere or kwargs.get("pin_memory") else form
@@ -403,6 +405,7 @@ class Recorder:
             return result
         self._native_kernels.after(operator, args, kwargs, result)
         if self.history.is_on:
+            self._real_strides.note(func, args, kwargs, result)
             self.history.note(func, operator, operator.bind(args, kwargs), result)
             self.has_varying_shapes |= _shape_depends_on_values(operator, args)
         return result

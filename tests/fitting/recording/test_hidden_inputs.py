@@ -55,3 +55,21 @@ def test_an_operator_runs_under_the_settings_of_its_call():
     with jupyter_gpu.fitbatch(micro_batch=8):
         assert harness.forwards_of(job) == [8] * 4
     assert job.distance(plain.run(1)) < ROUNDING and torch.get_default_dtype() is torch.float32
+
+
+@pytest.mark.card_too
+def test_dropout_has_the_plain_mask_where_a_kernel_chooses_its_own_strides(capped):
+    """GroupNorm keeps channels last, unlike its kernel for fake tensors."""
+
+    class Normalized(torch.nn.GroupNorm):
+        def forward(self, x):
+            image = x.unflatten(1, (8, 8)).permute(0, 3, 1, 2)
+            return torch.dropout(super().forward(image), 0.5, True).flatten(2).mT
+
+    plain, job = (Job(lambda: Net(lambda: Normalized(2, harness.WIDTH))) for _ in range(2))
+    torch.manual_seed(1)
+    need = harness.peak_of(capped, plain.run)
+    torch.manual_seed(1)
+    with harness.room(capped, 0.5 * need), jupyter_gpu.fitbatch() as fit:
+        job.run()
+    assert fit.report.sizes[-1].method == "split" and job.distance(plain) < ROUNDING
