@@ -88,8 +88,10 @@ while True:
 def test_a_cell_that_catches_the_error_and_frees_memory_goes_on(kernel):
     cell = """%%fitbatch
 outputs, caught = [], 0
+def fill():  # all of the loop lies within the `try`, since the stop may land on its jump back
+    while True: outputs.append(b'x' * 2**25); time.sleep(0.01)
 while caught < 2:
-    try: outputs.append(b'x' * 2**25); time.sleep(0.01)
+    try: fill()
     except MemoryError: outputs.clear(); caught += 1
 """
     assert kernel.run(cell).ok
