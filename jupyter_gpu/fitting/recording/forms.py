@@ -81,7 +81,7 @@ class Forms:
     def of(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Form | None:
         """None if the operator has to run at once."""
         try:
-            key = func, frozen(args), frozen(list(kwargs.items())), settings.current()
+            key = key_of_call(func, args, kwargs), settings.current()
         except TypeError:
             return None
         if key not in self._known:
@@ -323,6 +323,11 @@ def _without_tensors(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_without_tensors(item) for item in value]
     return None if isinstance(value, Tensor) else value
+
+
+def key_of_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
+    """The same for calls that differ only in their operands' data. It raises as `frozen` does."""
+    return func, frozen(args), frozen(list(kwargs.items()))
 
 
 def frozen(value: Any) -> Any:

@@ -12,6 +12,7 @@ rows may hold anything, NaN too. They never reach a result, nor a kernel that ch
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,10 @@ class _Mask:
     value: Value
     view: View
     rows: Tensor = field(compare=False)  # the selected ones, counted through all its dimensions
+
+    @property
+    def all_rows(self) -> int:
+        return math.prod(self.view.size)
 
 
 @dataclass(eq=False)
@@ -129,13 +134,12 @@ class Selections:
             before = self._tensor_of(mask, mask.value, mask.view).flatten().cumsum(0)
             return operand.index_select(dim, (before - 1).clamp(min=0))
 
-        count = torch.Size(mask.view.size).numel()
         operands = list(map(with_all_rows, operands, sources, axis.ins))
         if axis.outs == (SUMMED,):
             left_out = ~self._tensor_of(mask, mask.value, mask.view).flatten()
             operands = [operands[0].masked_fill(_over(left_out, operands[0]), 0)]
         assert isinstance(form.call, Call)
-        call = form.call.for_a_chunk(0, count, len(mask.rows))
+        call = form.call.for_a_chunk(0, mask.all_rows, len(mask.rows))
         args, kwargs = call.bind(operands)
         returned = call.func(*args, **kwargs)
         pairs = zip(results_in(returned), axis.outs, strict=True)
@@ -169,8 +173,7 @@ class Selections:
                 whole = whole.clone(memory_format=torch.contiguous_format)
             source.value, source.view = self._described(whole)
             source.is_packed = True
-        count = torch.Size(source.mask.view.size).numel()
-        view = shrunk(_shard_of(source), View.of(selected), count)
+        view = shrunk(_shard_of(source), View.of(selected), source.mask.all_rows)
         return self._tensor_of(source.mask, source.value, view)
 
     def _tensor_of(self, beside: _Mask, value: Value, view: View) -> Tensor:
@@ -190,7 +193,7 @@ class Selections:
 
 def _shard_of(source: _AllRows) -> Shard:
     """Of the selection's storage, with each row as a sample."""
-    entries = torch.Size(source.view.size).numel() // torch.Size(source.mask.view.size).numel()
+    entries = math.prod(source.view.size) // source.mask.all_rows
     return Shard(len(source.mask.rows), entries * source.view.dtype.itemsize)
 
 

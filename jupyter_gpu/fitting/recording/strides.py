@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from jupyter_gpu.fitting.programs import View
-from jupyter_gpu.fitting.recording.forms import Form, frozen, is_plain
+from jupyter_gpu.fitting.recording.forms import Form, is_plain, key_of_call
 
 _MOST_KNOWN = 1 << 12
 
@@ -34,17 +34,13 @@ class RealStrides:
             if len(self._known) > _MOST_KNOWN:
                 self._known.clear()
             with suppress(TypeError, RuntimeError):  # an argument of an unusual kind
-                self._known[_key(func, args, kwargs)] = View.of(first)
+                self._known[key_of_call(func, args, kwargs)] = View.of(first)
 
     def corrected(self, form: Form, func: Any, args: Any, kwargs: dict[str, Any]) -> Form:
-        real = self._known.get(_key(func, args, kwargs))
+        real = self._known.get(key_of_call(func, args, kwargs))
         if real is None or not form.layouts or form.aliases[0] is not None or form.counted:
             return form
         fake = form.layouts[0]
         if (real.size, real.offset, real.dtype) != (fake.size, 0, fake.dtype) or not real.is_dense:
             return form
         return replace(form, layouts=(real, *form.layouts[1:]))
-
-
-def _key(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
-    return func, frozen(args), frozen(list(kwargs.items()))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting.operators import Operator, on_meta
 from jupyter_gpu.fitting.programs import View
-from jupyter_gpu.fitting.recording.forms import frozen
+from jupyter_gpu.fitting.recording.forms import key_of_call
 from jupyter_gpu.fitting.utils import internals, modes
 
 _MOST_KNOWN = 1 << 14
@@ -29,7 +29,7 @@ class Views:
         if operator.name in _FLAGGING or base.is_conj() or base.is_neg():
             return None
         try:
-            key = func, frozen(args), frozen(list(kwargs.items())), base.storage_offset()
+            key = key_of_call(func, args, kwargs), base.storage_offset()
         except TypeError:
             return None
         if key not in self._known:
