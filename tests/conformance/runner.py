@@ -1,6 +1,6 @@
 """Runs training notebooks with and without %%fitbatch on a capped device and compares the results.
 
-    python -m tests.conformance.runner [CASE.py ...] [--card] [--scenarios edge] [--show]
+    python -m tests.conformance.runner [CASE.py ...] [--card | --gpu] [--scenarios edge] [--show]
 
 README.md beside this file describes the cases and the scenarios.
 """
@@ -37,7 +37,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from traitlets.config import Config
 
-from tests.support.capped import CappedCpu
+from tests.support.capped import CappedCpu, CappedGpu
 
 CASES = Path(__file__).with_name("cases")
 TIME_LIMIT_S = 120
@@ -50,6 +50,7 @@ LIBRARIES = (
     *("sentence_transformers", "fastai", "monai", "torch_geometric", "keras", "opacus"),
     *("bitsandbytes", "timm"),
 )
+LEAVING_CUDA_ALONE = ("transformers", "torchvision", "datasets")  # as they are imported
 PRELOADED = ("torch._dynamo", "jupyter_gpu.fitting")
 
 
@@ -146,13 +147,17 @@ def patch_points() -> tuple[object, ...]:
 
 def held(device) -> int:
     """What tensors have asked for. CUDA's allocator may hand out a larger block that it has."""
-    return torch.cuda.memory_stats()["requested_bytes.all.current"] if CARD else device.live()
+    if device.name == "cuda":
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+    return device.live()
 
 
 def execute(case: Path, device, magic: str, capacity: int | None, scenario: Scenario) -> Run:
     run, from_step = Run(), scenario.from_step
     shell = InteractiveShell.instance()
     shell.user_ns["device"] = device.name
+    if isinstance(device, CappedGpu):
+        device.start()
     if CARD:
         CARD.adopt("torchvision")
     torch.set_default_dtype(torch.float32 if case.name.startswith("amp_") else torch.float64)
@@ -160,7 +165,7 @@ def execute(case: Path, device, magic: str, capacity: int | None, scenario: Scen
     def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         run.gradients.append(flat([p.grad for p in parameters if p.grad is not None]))
-        run.copied.append(CARD.counters()["copied"] if CARD else 0)
+        run.copied += [CARD.counters()["copied"]] if CARD else []
         if len(run.gradients) == from_step:
             device.cap(capacity)
 
@@ -343,7 +348,7 @@ def judge(case: Path, scenario: Scenario, plain: Run, fitted: Run) -> tuple[str,
 
 def was_paged(plain: Run, fitted: Run) -> bool:
     """Whether the last step sent much more to the host and back than the plain one did."""
-    if len(plain.copied) < 2:  # its optimizer, if it has one, is not PyTorch's
+    if len(plain.copied) < 2:  # only the simulated card counts, at steps of PyTorch's optimizers
         return "to host memory" in fitted.shown
     extra = np.diff(fitted.copied[-2:]).sum() - np.diff(plain.copied[-2:]).sum()
     return bool(extra > 0.1 * (plain.peak - plain.base))
@@ -352,8 +357,10 @@ def was_paged(plain: Run, fitted: Run) -> bool:
 class Runner:
     """Pays once, before forking, for what every run would otherwise import or build."""
 
-    def __init__(self, folder: str) -> None:
-        os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES="0" if CARD else "")
+    def __init__(self, folder: str, on_a_gpu: bool = False) -> None:
+        os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES="0" if CARD or on_a_gpu else "")
+        if on_a_gpu:  # a fork can use CUDA only if this process has never asked it anything
+            os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1")
         os.environ.update(KERAS_BACKEND="torch", KERAS_HOME=folder)
         if CARD:
             torch.cuda.init()
@@ -366,15 +373,19 @@ class Runner:
         package = importlib.import_module("jupyter_gpu.magics")
         for module in pkgutil.iter_modules(package.__path__, "jupyter_gpu.magics."):
             importlib.import_module(module.name)
+        if on_a_gpu:
+            self._device = CappedGpu()
+            return
         weight = torch.ones(1, requires_grad=True)
         weight.grad = torch.ones(1)  # after a backward here, autograd might refuse to run in a fork
         torch.optim.Adam([weight]).step()
         self._device = CARD or CappedCpu()
 
     def verdicts(self, case: Path, scenarios: Iterable[str]) -> Iterator[Verdict]:
+        libraries = LEAVING_CUDA_ALONE if isinstance(self._device, CappedGpu) else LIBRARIES
         for node in ast.parse(case.read_text()).body:
             is_import = isinstance(node, ast.Import | ast.ImportFrom)
-            if is_import and (line := ast.unparse(node)).split()[1].startswith(LIBRARIES):
+            if is_import and (line := ast.unparse(node)).split()[1].startswith(libraries):
                 exec(line, {})
         gc.freeze()  # or each collection in a fork would walk, and so copy, the whole heap
         plain = isolated(case, self._device)
@@ -421,13 +432,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", type=Path, help="default: all of cases/")
     parser.add_argument("--card", action="store_true", help="run on the simulated CUDA card")
+    parser.add_argument("--gpu", action="store_true", help="run on a real GPU")
     parser.add_argument("--scenarios", default=",".join(SCENARIOS), help="comma-separated")
     parser.add_argument("--show", action="store_true", help="print what a failing cell displayed")
     parser.add_argument("--serve", action="store_true", help="take cases from standard input")
     options = parser.parse_args()
     cases = [case.resolve() for case in options.cases] or sorted(CASES.glob("*.py"))
     with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(folder)
+        runner = Runner(folder, options.gpu)
         if options.serve:
             return serve(runner)
         return tabulate(runner, cases, options.scenarios.split(","), options.show)

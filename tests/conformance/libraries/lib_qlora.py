@@ -1,6 +1,7 @@
 """QLoRA as on Colab: 4-bit weights with double quantization, LoRA, and an 8-bit optimizer."""
 
 # %% setup
+import os
 import tempfile
 
 import bitsandbytes
@@ -9,9 +10,9 @@ from bitsandbytes.backends.cpu.ops import _optimizer_update_8bit_blockwise_cpu a
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
 
-# The simulated card has only the kernels that bitsandbytes has written in plain torch.
-torch.compiler.set_stance("force_eager")
-torch.library.register_kernel("bitsandbytes::optimizer_update_8bit_blockwise", "cuda", update)
+if "SIMULATED_CARD" in os.environ:  # it has only the kernels that are written in plain torch
+    torch.compiler.set_stance("force_eager")
+    torch.library.register_kernel("bitsandbytes::optimizer_update_8bit_blockwise", "cuda", update)
 torch.manual_seed(0)
 config = LlamaConfig(
     vocab_size=128,

@@ -32,7 +32,7 @@ def _torch() -> Path:
     return Path(importlib.util.find_spec("torch").origin).parent
 
 
-def _headers() -> list[Path]:
+def headers() -> list[Path]:
     site = _torch().parent
     return [
         _torch() / "include",
@@ -43,7 +43,7 @@ def _headers() -> list[Path]:
 
 def why_unavailable() -> str | None:
     if sys.platform == "linux" and (_torch() / "lib/libtorch_cuda.so").exists():
-        if all(folder.exists() for folder in _headers()):
+        if all(folder.exists() for folder in headers()):
             return None
     return "the simulated card needs Linux and torch's CUDA 13 build: pip install torch==2.14.1"
 
@@ -62,7 +62,7 @@ def _built(source: str, *flags: str) -> str:
     library = Path(tempfile.gettempdir(), f"simulated-card-{key}.so")
     if not library.exists():
         draft = library.with_suffix(f".{os.getpid()}")
-        command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", *(f"-I{h}" for h in _headers())]
+        command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", *(f"-I{h}" for h in headers())]
         subprocess.run([*command, _HERE / source, *flags, "-o", draft], check=True)
         draft.replace(library)
     return str(library)
