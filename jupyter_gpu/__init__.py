@@ -8,12 +8,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from jupyter_gpu.fitting import keeps_samples_apart as keeps_samples_apart
     from jupyter_gpu.script import fitbatch as fitbatch
 
-__all__ = ["fitbatch", "history", "load_ipython_extension", "unload_ipython_extension"]
+__all__ = [
+    "fitbatch",
+    "history",
+    "keeps_samples_apart",
+    "load_ipython_extension",
+    "unload_ipython_extension",
+]
 
 # Imported on first use, since they bring in torch and pandas.
-_LAZY = {"fitbatch": "jupyter_gpu.script", "history": "jupyter_gpu.magics.records"}
+_LAZY = {
+    "fitbatch": "jupyter_gpu.script",
+    "history": "jupyter_gpu.magics.records",
+    "keeps_samples_apart": "jupyter_gpu.fitting",
+}
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

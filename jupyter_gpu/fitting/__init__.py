@@ -14,7 +14,15 @@ again. A package uses only those on the floors below it, and only what their `__
 
 from jupyter_gpu.fitting.options import Options
 from jupyter_gpu.fitting.report import Report
-from jupyter_gpu.fitting.session import Engine, Remembered, is_running
+from jupyter_gpu.fitting.session import Engine, Remembered, is_running, keeps_samples_apart
 from jupyter_gpu.fitting.steps import note_failure
 
-__all__ = ["Engine", "Options", "Remembered", "Report", "is_running", "note_failure"]
+__all__ = [
+    "Engine",
+    "Options",
+    "Remembered",
+    "Report",
+    "is_running",
+    "keeps_samples_apart",
+    "note_failure",
+]

@@ -10,8 +10,9 @@ import sys
 from types import ModuleType
 
 from jupyter_gpu.fitting.adapters.finders import finder_above
+from jupyter_gpu.fitting.adapters.row_wise import row_wise_in
 
-__all__ = ["finder_above", "loaded"]
+__all__ = ["finder_above", "loaded", "row_wise_in"]
 
 _NEEDS = {"transformers": "transformers.generation.utils"}  # the module that each adapter needs
 

@@ -133,7 +133,8 @@ def _gradients(
     pairs = zip(_forward(inputs, layer), seeds, strict=True)
     results, seeds = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
     leaves = [inputs[index] for index in wanted]
-    return list(torch.autograd.grad(results, leaves, seeds, create_graph=create_graph))
+    options = {"create_graph": create_graph, "materialize_grads": True}
+    return list(torch.autograd.grad(results, leaves, seeds, **options))
 
 
 def _backward_shapes(inputs: list[Tensor], *rest: Any) -> list[Tensor]:

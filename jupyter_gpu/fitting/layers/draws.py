@@ -1,7 +1,8 @@
 """Remembers how attention has drawn from each state of the generator.
 
 A checkpoint, or a loop that caches gradients, sets the generator back to get the same masks again.
-Ours differ from the kernel's own, so a state has to be served by whichever served it first.
+Ours may differ from the kernel's own, and a checkpoint has to save the same tensors twice. So a
+state has to be served by whichever served it first.
 """
 
 from __future__ import annotations

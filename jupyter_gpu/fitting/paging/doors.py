@@ -15,7 +15,7 @@ from torch import Tensor
 
 from jupyter_gpu.fitting.paging.mode import PagingMode
 from jupyter_gpu.fitting.paging.store import Page, Tier
-from jupyter_gpu.fitting.utils import internals, pytree
+from jupyter_gpu.fitting.utils import host, internals, pytree
 from jupyter_gpu.fitting.utils.errors import operator_in
 from jupyter_gpu.patching import Patch
 
@@ -103,7 +103,13 @@ class Doors:
         mode = self._mode
         if self._serves_a_kernel():
             return
-        if mode.above and mode.is_on and not mode.is_in_a_kernel:
+        if mode.is_in_a_kernel:
+            # Its operands are pinned, and its temporaries are no pages. It may know of others.
+            if not mode.store.away:
+                return
+            arrays = (x for x in map(internals.unwrapped, tensors) if host.is_array(x))
+            tensors = [x for x in arrays if mode.store.find(internals.storage_of(x))]
+        elif mode.above and mode.is_on:
             tensors = [internals.unwrapped(tensor) for tensor in tensors]
             with internals.no_torch_function():
                 mode.above.expose(tensors, may_write)

@@ -27,8 +27,9 @@ Invariants:
 - A storage that had data keeps that until its new data has been computed.
 """
 
+from jupyter_gpu.fitting.recording.forms import frozen
 from jupyter_gpu.fitting.recording.native import NativeKernels
 from jupyter_gpu.fitting.recording.record import Node, Request, Value
 from jupyter_gpu.fitting.recording.recorder import Recorder
 
-__all__ = ["NativeKernels", "Node", "Recorder", "Request", "Value"]
+__all__ = ["NativeKernels", "Node", "Recorder", "Request", "Value", "frozen"]

@@ -8,6 +8,7 @@ is still valid in the next, and one that a library has kept does nothing after t
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -24,7 +25,7 @@ from torch.optim.optimizer import (
 )
 
 from jupyter_gpu.fitting import adapters, layers
-from jupyter_gpu.fitting.session import compiled, functions, generation
+from jupyter_gpu.fitting.session import compiled, declared, functions, generation
 from jupyter_gpu.fitting.session.session import Session
 from jupyter_gpu.fitting.utils import internals
 from jupyter_gpu.patching import Patch
@@ -106,6 +107,9 @@ def _patch_layers() -> None:
     """Not before a step is recorded, since Dynamo knows these by identity."""
     _patch(F, "scaled_dot_product_attention", _attention)
     _patch(torch, "batch_norm", _batch_norm)
+    _patch(torch, "ctc_loss", _ctc_loss)
+    for kind, positions in [*declared.BY_THE_USER.items(), *_sessions[-1].row_wise.items()]:
+        _patch_row_wise(kind, positions)
 
 
 def _patch_libraries() -> None:
@@ -225,16 +229,22 @@ def _recording() -> Session | None:
 
 def _attention(real: Any) -> Any:
     def attention(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or not _sessions or _sessions[-1].options.exact:
+        if _is_compiling() or not _sessions:
             return real(*args, **kwargs)
         session = _sessions[-1]
         if session.is_recording and session.step and args:
             session.step.has_samples(args[0].size(0))
-        is_by_sample = functools.partial(session.draws.is_by_sample, if_new=session.is_recording)
-        if (result := layers.attention_with_dropout(is_by_sample, *args, **kwargs)) is None:
+        call = layers.Attention.with_dropout(*args, **kwargs)
+        if call is None:
             return real(*args, **kwargs)
-        session.journal.differs("random draws")
-        return result
+        with session.pager.around_kernel(()):
+            is_exact = call.has_the_plain_masks()
+        is_allowed = is_exact or not session.options.exact
+        if not (is_allowed and session.draws.is_by_sample(if_new=session.is_recording)):
+            return real(*args, **kwargs)
+        if not is_exact:
+            session.journal.differs("random draws")
+        return call.run()
 
     return attention
 
@@ -251,6 +261,35 @@ def _batch_norm(real: Any) -> Any:
         return result
 
     return batch_norm
+
+
+def _ctc_loss(real: Any) -> Any:
+    def ctc_loss(*args: Any, **kwargs: Any) -> Any:
+        result = layers.ctc_loss(*args, **kwargs) if _recording() else None
+        return real(*args, **kwargs) if result is None else result
+
+    return ctc_loss
+
+
+def _patch_row_wise(kind: Any, positions: tuple[int, ...]) -> None:
+    """A Function's `apply`, or a module's `forward`. A subclass may do anything, and is left."""
+    name = "forward" if issubclass(kind, nn.Module) else "apply"
+    if (kind, name) in _patched:
+        return
+    inherited = inspect.getattr_static(kind, name)
+
+    def real(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        receiver = (owner,) if name == "forward" else (None, owner)
+        return inherited.__get__(*receiver)(*args, **kwargs)
+
+    def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session, result = _recording(), None
+        if session and not kwargs and kind in (owner, type(owner)):
+            result = session.declared.call(real, owner, positions, args)
+        return real(owner, *args, **kwargs) if result is None else result
+
+    _patched[kind, name] = Patch(kind, name, call if name == "forward" else classmethod(call))
+    _patched[kind, name].apply()
 
 
 def _recurrent(real: Any) -> Any:

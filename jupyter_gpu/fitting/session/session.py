@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from jupyter_gpu.fitting import adapters
 from jupyter_gpu.fitting.layers import Draws
 from jupyter_gpu.fitting.options import Options
 from jupyter_gpu.fitting.paging import (
@@ -33,6 +34,7 @@ from jupyter_gpu.fitting.planning import Plan, Wishes
 from jupyter_gpu.fitting.recording import NativeKernels
 from jupyter_gpu.fitting.report import Footprint, Journal, Where, notices
 from jupyter_gpu.fitting.session.computing import Computer
+from jupyter_gpu.fitting.session.declared import DeclaredCalls
 from jupyter_gpu.fitting.steps import Budget, Graphs, Leftovers, Safety, Shortage, Step, models
 from jupyter_gpu.fitting.utils import cards, graph, heap, internals, pytree
 from jupyter_gpu.fitting.utils.errors import HALF_A_STEP, has_tag
@@ -63,6 +65,8 @@ class Session:
         self.sharded: str | None = None  # the library that shards a model's weights, if one does
         self.graphs = Graphs()
         self.draws = Draws()
+        self.declared = DeclaredCalls(self.pager.around_kernel, journal.say)
+        self.row_wise: dict[type, tuple[int, ...]] = {}  # what libraries have that is known to be
         self.footprint = Footprint(journal, self.models)
         self.leftovers = Leftovers(journal.say)
         self.phase = Phase.OFF
@@ -244,6 +248,7 @@ class Session:
         if library := models.sharded_by(module):
             self.compute_everything()
             self.sharded = library
+        self.row_wise.update(adapters.row_wise_in(module))
         self.models.add(module)
 
     def after_call(self, module: nn.Module, result: Any) -> None:

@@ -604,10 +604,17 @@ def run_kernel(operator: Any, device: torch.device, /, *args: Any, **kwargs: Any
     return operator.redispatch(keys, *args, **kwargs)
 
 
-def attention_backend(*args: Any, **options: Any) -> int:
-    """The `SDPBackend` that `scaled_dot_product_attention` would choose."""
-    with no_modes():
-        return int(torch._fused_sdp_choice(*args, **options))
+def attention_backend(*args: Any, without_cudnn: bool = False, **options: Any) -> int:
+    """The `SDPBackend` that `scaled_dot_product_attention` would choose. -1 if there is none."""
+    has_cudnn = _C._get_cudnn_sdp_enabled()
+    try:
+        _C._set_sdp_use_cudnn(has_cudnn and not without_cudnn)
+        with no_modes():
+            return int(torch._fused_sdp_choice(*args, **options))
+    except RuntimeError:
+        return -1
+    finally:
+        _C._set_sdp_use_cudnn(has_cudnn)
 
 
 @contextmanager

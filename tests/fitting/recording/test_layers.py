@@ -1,6 +1,7 @@
-"""Recurrent layers, and attention with dropout, which are recorded as one operator each."""
+"""Recurrent layers, attention with dropout and CTC, which are recorded as one operator each."""
 
 from contextlib import nullcontext
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import jupyter_gpu
+from jupyter_gpu.fitting.layers import attention
 from tests.fitting import harness
 from tests.fitting.harness import CLASSES, FEATURES, ROUNDING, WIDTH, Job, apart, flat
 
@@ -120,11 +122,53 @@ def test_a_state_of_the_generator_gives_the_same_masks_watched_and_recorded(card
 
 
 @pytest.mark.card
-def test_attention_with_dropout_is_split_and_its_masks_do_not_depend_on_the_size():
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("length", [64, 7])  # with 7, only every other sample can start a chunk
+def test_attention_with_dropout_is_split_with_the_plain_masks(exact, length):
+    plain = Job(Attending, dtype=torch.float32, length=length).run(2)
+    with jupyter_gpu.fitbatch(micro_batch=6, exact=exact) as fit, harness.kernels("relu") as rows:
+        job = Job(Attending, dtype=torch.float32, length=length).run(2)
+    assert fit.report.exact and max(rows) == 6 and job.distance(plain) < 1e-4
+
+
+@pytest.mark.card
+def test_under_a_kernel_that_draws_otherwise_masks_do_not_depend_on_the_size(monkeypatch):
     def run(size):
         with jupyter_gpu.fitbatch(micro_batch=size) as fit, harness.kernels("relu") as rows:
             job = Job(Attending, dtype=torch.float32).run(2)
         assert fit.report.differences == ("random draws",) and max(rows) == size
         return job
 
+    monkeypatch.setattr(attention, "_draws_in_order", lambda *_: False)
     assert run(8).distance(run(5)) < 1e-4
+
+
+class Speech(Job):
+    form = "rows"
+    options = MappingProxyType({})
+
+    def forward(self, x, y):
+        log_probs = self.model.blocks(self.model.first(x)).log_softmax(-1).transpose(0, 1)
+        rows = torch.arange(len(x), device="cpu")
+        frames, lengths = 64 - rows % 9, rows % 6
+        frames[3] = 2  # too few for its labels
+        labels = (y[:, None] + torch.arange(5, device=y.device)) % 7 + 1
+        if self.form != "rows":
+            labels = labels[torch.arange(5, device="cpu") < lengths[:, None]]
+        if self.form == "tuples":
+            frames, lengths = tuple(frames.tolist()), tuple(lengths.tolist())
+        losses = F.ctc_loss(log_probs, labels, frames, lengths, zero_infinity=True, **self.options)
+        return losses.square().mean() / 1e4
+
+
+@pytest.mark.parametrize(
+    ("form", "reduction"), [("rows", "mean"), ("joined", "sum"), ("tuples", "none")]
+)
+def test_a_ctc_loss_is_split(form, reduction):
+    plain, job = Speech(), Speech()
+    for each in (plain, job):
+        each.form, each.options = form, {"reduction": reduction}
+    with jupyter_gpu.fitbatch(micro_batch=8), harness.kernels("gelu") as rows:
+        job.run(1)
+    passes = 1 if reduction == "none" else 2  # the square of a sum needs that sum first
+    assert rows == [8] * 16 * passes and job.distance(plain.run(1)) < ROUNDING

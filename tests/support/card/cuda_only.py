@@ -66,10 +66,16 @@ def _gradients(function: Callable[..., Any], inputs: list[Any], seeds: list[Any]
     ]
 
 
-def _draw(device: torch.device) -> tuple[int, int]:
+def _draw(device: torch.device, count: int) -> tuple[int, int]:
     generator = torch.cuda.default_generators[device.index]
-    generator.set_offset(generator.get_offset() + 4)
-    return generator.initial_seed() % 2**63, generator.get_offset() - 4
+    offset = generator.get_offset()
+    generator.set_offset(offset + math.ceil(count / 4) * 4)
+    return generator.initial_seed() % 2**63, offset
+
+
+def _stretch(is_flash: bool, q: Tensor, k: Tensor) -> int:
+    """The generator's offsets that one sample takes, as measured on an H100."""
+    return q.shape[1] * (32 if is_flash else q.shape[2] * k.shape[2])
 
 
 def _dropped(x: Tensor, rate: float, *key: int) -> Tensor:
@@ -84,12 +90,18 @@ def _attend(rate, causal, scale, key, q, k, v, bias=None):
     scores = scores if bias is None else scores + bias
     if causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:]).triu(1).bool(), -math.inf)
-    return [(_dropped(aten._safe_softmax(scores, -1), rate, *key) @ v.float()).to(q.dtype)]
+    seed, offset, each = key
+    weights = aten._safe_softmax(scores, -1)
+    if rate:
+        rows = enumerate(weights)
+        weights = torch.stack([_dropped(x, rate, seed, offset + i * each) for i, x in rows])
+    return [(weights @ v.float()).to(q.dtype)]
 
 
-def _attention(q, k, v, bias, rate, causal, scale):
-    key = _draw(q.device) if rate else (0, 0)
-    (out,) = _apart(_attend, rate, causal, scale, key, *map(_on_host, (q, k, v, bias)))
+def _attention(q, k, v, bias, rate, causal, scale, is_flash=False):
+    each = _stretch(is_flash, q, k)
+    key = _draw(q.device, len(q) * each) if rate else (0, 0)
+    (out,) = _apart(_attend, rate, causal, scale, (*key, each), *map(_on_host, (q, k, v, bias)))
     out = _on_card(out.transpose(1, 2), q).transpose(1, 2)
     return out, q.new_zeros(q.shape[:3], dtype=torch.float32), key
 
@@ -102,7 +114,9 @@ def efficient(q, k, v, bias, keep, rate=0.0, causal=False, *, scale=None):
 def efficient_backward(
     seed, q, k, v, bias, out, sums, a, b, rate, mask, causal=False, *, scale=None
 ):
-    attend = functools.partial(_attend, rate, causal, scale, (int(a), int(b)))
+    attend = functools.partial(
+        _attend, rate, causal, scale, (int(a), int(b), _stretch(False, q, k))
+    )
     return tuple(
         g if m else None
         for g, m in zip(_gradients(attend, [q, k, v, bias], [seed]), mask, strict=True)
@@ -110,7 +124,7 @@ def efficient_backward(
 
 
 def flash(q, k, v, rate=0.0, causal=False, debug=False, *, scale=None):
-    out, sums, key = _attention(q, k, v, None, rate, causal, scale)
+    out, sums, key = _attention(q, k, v, None, rate, causal, scale, is_flash=True)
     state = _on_card(torch.tensor(key, device="cpu"), q.new_empty(0, dtype=torch.uint64))
     return out, sums, None, None, q.shape[2], k.shape[2], state, state.new_empty(()), q.new_empty(0)
 
@@ -118,7 +132,8 @@ def flash(q, k, v, rate=0.0, causal=False, debug=False, *, scale=None):
 def flash_backward(
     seed, q, k, v, out, sums, _a, _b, _c, _d, rate, causal, state, _e, *, scale=None
 ):
-    attend = functools.partial(_attend, rate, causal, scale, _on_host(state).tolist())
+    key = *_on_host(state).tolist(), _stretch(True, q, k)
+    attend = functools.partial(_attend, rate, causal, scale, key)
     return tuple(_gradients(attend, [q, k, v], [seed]))
 
 
