@@ -23,6 +23,7 @@ from jupyter_gpu.fitting.operators import (  # noqa: F401
     quantized,
 )
 from jupyter_gpu.fitting.operators.calls import (
+    OPERATORS,
     Operator,
     bytes_of_results,
     call_with,
@@ -42,6 +43,7 @@ from jupyter_gpu.fitting.operators.table import PRIVATE, SUMMED, Axis, Use, axes
 
 __all__ = [
     "BATCHNORM",
+    "OPERATORS",
     "PRIVATE",
     "SUMMED",
     "Axis",

@@ -48,13 +48,16 @@ class Operator(NamedTuple):
         return bool(self.is_seeded and rate and given.get("train") is not False)
 
 
-@functools.cache
+OPERATORS: dict[int, Operator] = {}  # by the id of each that has been asked for, which is quicker
+
+
+@functools.cache  # which also keeps it alive, so that its id stays its own
 def operator_of(func: Any) -> Operator:
     full, arguments, writes, defaults = internals.describe(func)
     name = full.removeprefix("aten::")
     name = name if name.endswith("__") else name.removesuffix("_")
     reshapes = torch.Tag.inplace_view in func.tags and name not in ("resize", "resize_as", "set")
-    return Operator(
+    OPERATORS[id(func)] = Operator(
         name,
         arguments,
         () if reshapes else writes,
@@ -67,6 +70,7 @@ def operator_of(func: Any) -> Operator:
         bool(_PRODUCTS.search(name)),
         internals.types_returned(func) == ["Tensor"],
     )
+    return OPERATORS[id(func)]
 
 
 def flat_tensors(values: Any) -> list[Tensor]:

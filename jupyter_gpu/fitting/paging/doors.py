@@ -97,7 +97,7 @@ class Doors:
 
     def _serves_a_kernel(self) -> bool:
         """Whether a kernel has started this thread. Its operands are pinned already."""
-        return getattr(self._mode.local, "serves_a_kernel", False)
+        return self._mode.local.serves_a_kernel
 
     def _hold(self, tensors: Iterable[Tensor], pins: list[Page], may_write: bool = True) -> None:
         mode = self._mode
@@ -126,7 +126,7 @@ class Doors:
     def scope(self, tensors: Iterable[Tensor], may_write: bool = True) -> Iterator[None]:
         """Within it, these tensors and those that this thread makes stay on the device."""
         local, pins = self._mode.local, list[Page]()
-        outer = getattr(local, "scope", None)
+        outer = local.scope
         try:
             self._hold(tensors, pins, may_write)
             local.scope = pins
@@ -144,7 +144,7 @@ class Doors:
 
     def _pointing(self, real: Any) -> Any:
         def method(tensor: Tensor) -> Any:
-            pins = (getattr(self._mode.local, name, None) for name in ("operator", "scope"))
+            pins = self._mode.local.operator, self._mode.local.scope
             self._hold([tensor], next((p for p in pins if p is not None), self._pointed_at))
             return real(tensor)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting.operators import (
+    OPERATORS,
     Operator,
     bytes_of_results,
     device_of,
@@ -51,6 +52,14 @@ class Above(Protocol):
     ) -> AbstractContextManager[None]: ...
 
 
+class _Pins(threading.local):
+    """The pages that this thread has pinned."""
+
+    operator: list[Page] | None = None  # for the one that is running
+    scope: list[Page] | None = None  # for native code
+    serves_a_kernel = False  # whether a kernel has started the thread, with its operands pinned
+
+
 class PagingMode(internals.DispatchMode):
     """Threads share it. Its books are kept under a lock. Only an oversized operator runs there."""
 
@@ -64,8 +73,7 @@ class PagingMode(internals.DispatchMode):
         self.was_short = False  # since that was last reset, counting the pages that are away
         self.peak = 0  # of the bytes that were made under it, since that was last reset
         self.recent_peak = 0  # the same, within one model call
-        # The pages that a thread's `operator` and `scope` have pinned.
-        self.local = threading.local()
+        self.local = _Pins()
         self.above: Above | None = None
         self._on_oom = on_oom
         self._last_was_a_product = False
@@ -79,9 +87,9 @@ class PagingMode(internals.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and is_for_a_subclass(types):
             return func(*args, **(kwargs or {})) if internals.is_symbolic() else NotImplemented
-        if args and internals.is_unwrapped_number(func, args[0]):
+        if args and type(args[0]) is not Tensor and internals.is_unwrapped_number(func, args[0]):
             args = internals.wrap_number(args[0]), *args[1:]
-        kwargs, operator = kwargs or {}, operator_of(func)
+        kwargs, operator = kwargs or {}, OPERATORS.get(id(func)) or operator_of(func)
         with internals.no_torch_function():
             if not self.is_on:
                 return func(*args, **kwargs)
@@ -115,7 +123,7 @@ class PagingMode(internals.DispatchMode):
 
     @property
     def is_in_a_kernel(self) -> bool:
-        return getattr(self.local, "operator", None) is not None
+        return self.local.operator is not None
 
     def unpin(self, pages: list[Page]) -> None:
         """Empties the list."""
@@ -126,11 +134,11 @@ class PagingMode(internals.DispatchMode):
     @property
     def is_in_a_scope(self) -> bool:
         """Whether native code on this thread may be using the address of whatever is made."""
-        return getattr(self.local, "scope", None) is not None
+        return self.local.scope is not None
 
     def leave_scope(self) -> None:
         """Ends the innermost early, where it has turned out to be needless."""
-        self.unpin(self.local.scope)
+        self.unpin(self.local.scope or [])
         self.local.scope = None
 
     def discard(self, storage: torch.UntypedStorage) -> bool:
@@ -440,7 +448,7 @@ class PagingMode(internals.DispatchMode):
                 if new and new not in pages:
                     made += new.size
                     self._count(new.device)
-                    if (scope := getattr(self.local, "scope", None)) is not None:
+                    if (scope := self.local.scope) is not None:
                         new.pins += 1
                         scope.append(new)
             self.room.made(key, made)

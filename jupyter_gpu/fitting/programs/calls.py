@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,13 +47,6 @@ class Call:
         slots = tuple((position, None) for position in range(operands))
         names, blank = operator.arguments[:operands], (None,) * operands
         return Call(func, operator, names, blank, operands, slots, ((0, None),))
-
-    @functools.cached_property
-    def constants(self) -> tuple[list[Any], dict[str, Any]]:
-        """`arguments`, by position and by keyword."""
-        count = self.positional
-        by_keyword = zip(self.names[count:], self.arguments[count:], strict=True)
-        return list(self.arguments[:count]), dict(by_keyword)
 
     def bind(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         values = [list(value) if type(value) is list else value for value in self.arguments]

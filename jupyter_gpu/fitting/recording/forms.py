@@ -159,16 +159,21 @@ class Forms:
     def _by_analogy(self, alike: Hashable, call: Call, real: list[Tensor]) -> Form | None:
         """From a call that differed only along its axes, as with another length of sequence."""
         earlier, shapes = self._last.get(alike, (None, []))
-        if earlier is None or call.names_a_size or not isinstance(earlier.returned, Tensor):
+        if earlier is None or call.names_a_size or earlier.written or earlier.counted:
             return None
-        if earlier.aliases != (None,) or earlier.written or earlier.counted or not earlier.layouts:
+        is_a_tuple = type(earlier.returned) is tuple
+        returned = earlier.returned if is_a_tuple else (earlier.returned,)
+        tensors = [each for each in returned if each is not None]
+        if len(tensors) != len(earlier.layouts) or not all(isinstance(x, Tensor) for x in tensors):
             return None
-        size = _resized(earlier.axes, shapes, [x.shape for x in real], earlier.layouts[0].size)
-        if size is None or not earlier.layouts[0].is_dense:
+        layouts = _resized(earlier, shapes, [x.shape for x in real])
+        if layouts is None:
             return None
+        made = (_empty(layout, _META) for layout in layouts)
+        results = tuple(None if each is None else next(made) for each in returned)
         operands = [_empty(View.of(x), _META) for x in real]
-        result = _empty(earlier.layouts[0].resized(size), _META)
-        form = _form(call, call.operator.bind(*call.bind(operands)), operands, result)
+        given = call.operator.bind(*call.bind(operands))
+        form = _form(call, given, operands, results if is_a_tuple else results[0])
         return form and replace(form, devices=earlier.devices, counted=None)
 
 
@@ -185,19 +190,23 @@ def _pattern_of(tensor: Tensor) -> Hashable:
     )
 
 
-def _resized(
-    axes: Sequence[Axis], before: list[torch.Size], now: list[torch.Size], result: Sequence[int]
-) -> tuple[int, ...] | None:
-    """The result's size. None unless each change in the operands is one of a whole axis."""
-    expected, size = [list(shape) for shape in before], list(result)
-    for axis in axes:
+def _resized(form: Form, before: list[torch.Size], now: list[torch.Size]) -> list[View] | None:
+    """The results' layouts. None unless each change in the operands is one of a whole axis."""
+    expected = [list(shape) for shape in before]
+    sizes = [list(layout.size) for layout in form.layouts]
+    for axis in form.axes:
         along = [(index, dim) for index, dim in enumerate(axis.ins) if dim is not None]
         length = now[along[0][0]][along[0][1]]
         for index, dim in along:
             expected[index][dim] = length
-        if axis.outs[0] >= 0:
-            size[axis.outs[0]] = length
-    return tuple(size) if expected == list(map(list, now)) else None
+        for size, dim in zip(sizes, axis.outs, strict=True):
+            if dim == PRIVATE and size:  # only its kernel can tell
+                return None
+            if dim >= 0:
+                size[dim] = length
+    if expected != list(map(list, now)) or not all(layout.is_dense for layout in form.layouts):
+        return None
+    return [layout.resized(tuple(size)) for layout, size in zip(form.layouts, sizes, strict=True)]
 
 
 def _may_meet(operator: Operator, device: torch.device, operands: list[Tensor]) -> bool:

@@ -43,13 +43,14 @@ class Storages:
         return value
 
     def new_tensor(self, value: Value, layout: View, device: torch.device) -> Tensor:
-        tensor = internals.tensor_without_memory(layout.size, layout.stride, layout.dtype, device)
-        storage = internals.storage_of(tensor)
+        size, stride, _, dtype = layout
+        tensor = internals.tensor_without_memory(size, stride, dtype, device)
+        storage, store = internals.storage_of(tensor), self._mode.store
         self._stand_for(storage, value)
-        if not self._mode.store.is_following(device):
+        if not store.is_following(device):
             with self._mode.lock:
-                self._mode.store.follow_stream(device)
-        self._mode.store.bar_reads(storage)
+                store.follow_stream(device)
+        store.bar_reads(storage)
         return tensor
 
     def tensor_of(self, value: Value, view: View, device: torch.device) -> Tensor:

@@ -10,10 +10,11 @@ An operator has a *form* if the shapes of its results follow from those of its o
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import CodeType
@@ -46,13 +47,14 @@ from jupyter_gpu.fitting.recording.in_place import FreshZeros
 from jupyter_gpu.fitting.recording.native import NativeKernels
 from jupyter_gpu.fitting.recording.pending import Storages
 from jupyter_gpu.fitting.recording.record import Node, Value
-from jupyter_gpu.fitting.recording.replacements import ALWAYS, replacements
+from jupyter_gpu.fitting.recording.replacements import ALWAYS, is_better_as_it_is, replacements
 from jupyter_gpu.fitting.recording.selections import Selections
-from jupyter_gpu.fitting.recording.shortcuts import Shortcuts, Signature, Usual
+from jupyter_gpu.fitting.recording.shortcuts import Shortcuts, Usual
 from jupyter_gpu.fitting.recording.strides import RealStrides
 from jupyter_gpu.fitting.recording.views import Views
 from jupyter_gpu.fitting.utils import cards, errors, internals, pytree
 from jupyter_gpu.fitting.utils.errors import FitbatchError
+from jupyter_gpu.fitting.utils.internals import restrided, storage_of
 from jupyter_gpu.fitting.utils.interrupts import held_back
 
 aten = torch.ops.aten
@@ -115,7 +117,7 @@ class Recorder:
 
     def expose(self, tensors: Iterable[Tensor], may_write: bool) -> None:
         """For a door, through which their memory is about to be used."""
-        storages = [internals.storage_of(tensor) for tensor in tensors if is_plain(tensor)]
+        storages = [storage_of(tensor) for tensor in tensors if is_plain(tensor)]
         for storage in storages if may_write else ():
             self._native_kernels.address_was_taken(storage)
             self.history.note_write([storage])
@@ -173,41 +175,53 @@ class Recorder:
         """Takes a shortcut if the call is like an earlier one."""
         if not (self.is_recording or self.storages.pending or self.storages.read):
             return self._run(func, operator, args, kwargs)
-        signature = self._shortcuts.signature(func, args, kwargs, operator)
-        known = signature and self._shortcuts.known.get(signature.key)
-        if operator.is_view and known and args[0].is_inference() != is_inference_mode_enabled():
-            known = None  # a view is of its base's kind, and a new tensor of the mode's
-        if type(known) is View:
-            return internals.restrided(args[0], known.size, known.stride, known.offset)
-        if type(known) is list:
-            return [internals.restrided(args[0], *view[:3]) for view in known]
-        if signature and type(known) is Usual and (made := self._as_usual(known, signature)):
-            return made[0] if len(made) == 1 and isinstance(known.form.returned, Tensor) else made
+        operands: list[Tensor] = []
+        key = self._shortcuts.key_of(func, operator, args, kwargs, operands)
+        known = self._shortcuts.known.get(key)
+        if type(known) is Usual:
+            if (made := self._as_usual(known, operands)) is not None:
+                return made
+        # A view is of its base's kind, and a new tensor of the mode's.
+        elif known and args[0].is_inference() == is_inference_mode_enabled():
+            if type(known) is View:
+                return restrided(args[0], known[0], known[1], known[2])
+            return [restrided(args[0], *view[:3]) for view in known]  # type: ignore[index]
 
         self._shortcuts.forget_if_full()
-        result = self._dispatch(func, operator, args, kwargs, signature)
+        result = self._dispatch(func, operator, args, kwargs, key)
         # A view that writes, or that may reach beyond its operand, has to be made by its operator.
-        if signature and operator.is_view and not _is_an_odd_view(func):
-            self._shortcuts.remember_view(signature, result)
+        if key and operator.is_view and not _is_an_odd_view(func):
+            self._shortcuts.remember_view(key, operands, result)
         return result
 
-    def _as_usual(self, usual: Usual, signature: Signature) -> tuple[Tensor, ...] | None:
-        """Records it as the last call of its kind was, unless something stands against that."""
-        if self._mode.is_in_a_scope or self._selections.latest or cards.is_capturing():
+    def _as_usual(self, usual: Usual, operands: list[Tensor]) -> Any:
+        """Records it as the last call of its kind was. None if something stands against that."""
+        form, grows, views, returned = usual
+        if self._mode.local.scope is not None or cards.is_capturing():
             return None
-        storages = list(map(internals.storage_of, signature.operands))
+        pending = self.storages.pending
         with self.lock:
-            values = list(map(self.storages.pending.get, map(id, storages)))
-            if not (any(values) or (usual.grows and self.is_recording)):
+            values = [pending.get(id(storage_of(operand))) for operand in operands]
+            if not (any(values) or (grows and self.is_recording)):
                 return None
-            ins = [
-                (value, view) if value else self._operand(storage, view)
-                for value, storage, view in zip(values, storages, signature.views, strict=True)
-            ]
-            return tuple(self._results_of(Node(usual.form, ins, _calling_line())))
+            if self._selections.latest and self._selections.may_apply(form, values):
+                return None
+            if returned is not None:
+                if not all(self._may_be_written_late(operands[index]) for index in form.written):
+                    return None
+                tensors = [*operands, *self._add_node(form, operands, views)]
+                results = [None if place is None else tensors[place] for place in returned]
+                return tuple(results) if type(form.returned) is tuple else results[0]
+            ins: Any = list(zip(values, views))  # noqa: B905  `strict` doubles its time
+            if None in values:
+                for index, value in enumerate(values):
+                    if value is None:
+                        ins[index] = self._operand(storage_of(operands[index]), views[index])
+            result = Value(form.nbytes[0], None, Node(form, ins, _calling_line()))
+            return self.storages.new_tensor(result, form.layouts[0], form.devices[0])
 
     def _dispatch(
-        self, func: Any, operator: Operator, args: Any, kwargs: Any, signature: Signature | None
+        self, func: Any, operator: Operator, args: Any, kwargs: Any, key: Hashable
     ) -> Any:
         """Decides as the table at the head of this file says."""
         pending = self.storages.pending
@@ -218,16 +232,16 @@ class Recorder:
         if self._is_the_hosts_work(tensors, kwargs):  # a loader's thread must not wait
             return self._run(func, operator, args, kwargs)
         with self.lock:
-            waits = any(is_plain(x) and id(internals.storage_of(x)) in pending for x in tensors)
+            waits = any(is_plain(x) and id(storage_of(x)) in pending for x in tensors)
             if operator.name in _READING_NO_DATA:
                 return func(*args, **kwargs)
             if operator.is_view:
-                if not (waits and self.is_empty(internals.storage_of(tensors[0]))):
+                if not (waits and self.is_empty(storage_of(tensors[0]))):
                     return self._mode.run(func, operator, args, kwargs)
                 if (view := self._views.of(func, operator, args, kwargs)) is not None:
                     return view
             elif (waits or self.is_recording) and all(map(can_be_recorded, tensors)):
-                result = self._try_to_record(func, operator, args, kwargs, waits, signature)
+                result = self._try_to_record(func, operator, args, kwargs, waits, key)
                 if result is not NotImplemented:
                     return result
             return self._run_now(func, operator, args, kwargs)
@@ -239,7 +253,7 @@ class Recorder:
         if not all(tensor.is_cpu for tensor in tensors):
             return False
         # A scalar on the host may be an operand or a result of one of the card's operators.
-        keys = [id(internals.storage_of(tensor)) for tensor in tensors if is_plain(tensor)]
+        keys = [id(storage_of(tensor)) for tensor in tensors if is_plain(tensor)]
         return not any(key in self.storages.pending or key in self.storages.read for key in keys)
 
     def _try_to_record(
@@ -249,11 +263,12 @@ class Recorder:
         args: Any,
         kwargs: Any,
         waits: bool,
-        signature: Signature | None,
+        key: Hashable,
     ) -> Any:
         if cards.is_capturing() or self._mode.is_in_a_scope:
             return NotImplemented
-        if func in self._replacements and (waits or operator.name in ALWAYS):
+        is_replaced = func in self._replacements and not is_better_as_it_is(func, args)
+        if is_replaced and (waits or operator.name in ALWAYS):
             with internals.under_mode(self._mode):
                 result = self._replacements[func](*args, **kwargs)
             if result is not NotImplemented:
@@ -270,8 +285,8 @@ class Recorder:
             return self._fill(form, operator, args, kwargs)
         operands = flat_tensors((*args, *kwargs.values()))
         grows = _grows(form, operands)
-        if signature and _only_makes_tensors(form) and func not in self._replacements:
-            self._shortcuts.known[signature.key] = Usual(form, grows)
+        if key and not is_replaced:
+            self._shortcuts.remember_call(key, operands, form, grows)
         if not (waits or grows):
             return NotImplemented
         if not all(self._may_be_written_late(operands[index]) for index in form.written):
@@ -287,10 +302,7 @@ class Recorder:
 
     def _counts_up(self, indices: Tensor) -> bool:
         """Whether they are 0, 1, 2, ..., as in `x[torch.arange(len(x)), labels]`."""
-        if (
-            id(internals.storage_of(indices)) in self.storages.pending
-            or max(indices.shape) < indices.numel()
-        ):
+        if id(storage_of(indices)) in self.storages.pending or max(indices.shape) < indices.numel():
             return False
         expected = self._now(
             aten.arange.default, indices.numel(), dtype=indices.dtype, device=indices.device
@@ -315,7 +327,7 @@ class Recorder:
         return result
 
     def _may_be_written_late(self, tensor: Tensor) -> bool:
-        storage = internals.storage_of(tensor)
+        storage = storage_of(tensor)
         if id(storage) in self.storages.pending:
             return True
         return not (self.is_shared(storage) or self._mode.nbytes_of(storage) % tensor.itemsize)
@@ -339,19 +351,17 @@ class Recorder:
 
         return pytree.swap(form.returned, Tensor, real)
 
-    def _add_node(self, form: Form, operands: list[Tensor]) -> list[Tensor]:
+    def _add_node(
+        self, form: Form, operands: list[Tensor], views: list[View] | None = None
+    ) -> list[Tensor]:
         """Returns the tensors on its new storages."""
-        storages = [internals.storage_of(tensor) for tensor in operands]
-        ins = list(map(self._operand, storages, map(View.of, operands)))
+        storages = list(map(storage_of, operands))
+        ins = list(map(self._operand, storages, views or map(View.of, operands)))
         node = Node(form, ins, _calling_line())
         self.history.note_write([storages[index] for index in form.written])
         for index, position in enumerate(form.written):
             new = Value(ins[position][0].nbytes, node=node, index=index)
             self.storages.overwrite(storages[position], new)
-        return self._results_of(node)
-
-    def _results_of(self, node: Node) -> list[Tensor]:
-        form = node.form
         results = enumerate(
             zip(form.layouts, form.nbytes, form.devices, strict=True), len(form.written)
         )
@@ -361,12 +371,14 @@ class Recorder:
         ]
 
     def _operand(self, storage: torch.UntypedStorage, view: View) -> tuple[Value, View]:
-        if id(storage) in self.storages.pending or not self.is_shared(storage):
+        if value := self.storages.pending.get(id(storage)):
+            return value, view
+        if not self.is_shared(storage):
             return self.storages.value_of(storage), view
         # It may change unseen, so the node gets a copy of the part that it reads.
         part = View.flat(view.extent, view.dtype)._replace(offset=view.offset)
         copy = self._now(aten.clone.default, internals.tensor_on(storage, *part))
-        return Value(view.extent, internals.storage_of(copy)), view._replace(offset=0)
+        return Value(view.extent, storage_of(copy)), view._replace(offset=0)
 
     def _now(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For operands that have their data, or of which only the shape is read."""
@@ -401,7 +413,7 @@ class Recorder:
             return result
         if self._mode.is_in_a_scope:  # native code may write to whatever is made there
             written = results_in(result) + flat_tensors(args if operator.writes else ())
-            self.history.note_write([internals.storage_of(x) for x in written if is_plain(x)])
+            self.history.note_write([storage_of(x) for x in written if is_plain(x)])
             return result
         self._native_kernels.after(operator, args, kwargs, result)
         if self.history.is_on:
@@ -438,12 +450,6 @@ def _is_an_odd_view(func: Any) -> bool:
     return bool(name.endswith("_") or name == "as_strided")
 
 
-def _only_makes_tensors(form: Form) -> bool:
-    returned = form.returned if type(form.returned) is tuple else (form.returned,)
-    are_all_new = len(returned) == len(form.layouts) == len(form.aliases)
-    return are_all_new and not (form.written or form.counted or type(returned[0]) is list)
-
-
 def _grows(form: Form, operands: list[Tensor]) -> bool:
     """Whether it makes activations. Labels and masks are often read, and take little room."""
     largest = max((View.of(operand).extent for operand in operands), default=0)
@@ -456,7 +462,12 @@ def _grows(form: Form, operands: list[Tensor]) -> bool:
 
 def _calling_line() -> tuple[CodeType, int] | None:
     """The innermost that is neither ours nor PyTorch's. The backward's thread has none."""
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+    frame: Any = sys._getframe(3)
+    while frame and _is_a_library(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and (frame.f_code, frame.f_lineno)
+
+
+@functools.lru_cache(1 << 10)
+def _is_a_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)

@@ -53,6 +53,15 @@ def replacements(now: Now, selections: Selections) -> dict[Any, Callable[..., An
     }
 
 
+def is_better_as_it_is(func: Any, args: Any) -> bool:
+    """A mean of each row, as in RMSNorm, has its axes already. It depends on the shapes alone."""
+    if func is not aten.mean.dim:
+        return False
+    x, dims = args[:2]
+    is_along_rows = dims in ([-1], [x.dim() - 1]) and x.dim() > 1 and x.stride(-1) == 1
+    return bool(is_along_rows and x.numel() > x.shape[-1])
+
+
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     dtype = dtype or x.dtype
     if not (x.numel() and dtype.is_floating_point):

@@ -112,6 +112,12 @@ class Selections:
             return NotImplemented
         return self.index_put(x, [rows], values.view(-1, x.shape[-1]))
 
+    def may_apply(self, form: Form, pending: list[Value | None]) -> bool:
+        """Quickly, for an operator with those operands: whether `on_all_rows` might rewrite it."""
+        if any(value and value.node and value.node.selected_from for value in pending):
+            return True
+        return bool(form.layouts) and form.layouts[0].size == self._latest_shape
+
     def on_all_rows(self, form: Form, operands: list[Tensor]) -> Any:
         """For any operator that is about to be recorded."""
         if self._is_rewriting:

@@ -6,104 +6,127 @@ and one lookup then gives the call's form, or the views that it returns.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_default_dtype
+from torch.nn import Parameter
 
 from jupyter_gpu.fitting.operators import Operator
 from jupyter_gpu.fitting.programs import View
 from jupyter_gpu.fitting.recording.forms import Form, can_be_recorded, frozen
 from jupyter_gpu.fitting.utils import internals, settings
+from jupyter_gpu.fitting.utils.internals import dispatch_keys
 
 _MOST_KNOWN = 1 << 14
-_TENSORS = Tensor, torch.nn.Parameter
-_SIMPLE = int, bool, type(None), torch.dtype
+_SIMPLE = {int, bool, type(None), torch.dtype}
 _WHOLE_NUMBERS = {int}
 
 
-class Signature(NamedTuple):
-    key: Hashable  # calls with the same key are alike in all but their operands' data
-    operands: list[Tensor]
-    views: list[View]
-
-
 class Usual(NamedTuple):
-    """A call that only makes new tensors."""
+    """A call that has been recorded as it is."""
 
     form: Form
     grows: bool  # whether it is recorded even if no operand is pending
+    views: list[View]  # of its operands
+    returned: list[int | None] | None  # places among its operands, followed by its new results
 
 
 class Shortcuts:
     def __init__(self) -> None:
         self.known: dict[Hashable, Usual | View | list[View]] = {}
-        self._is_ordinary: dict[int, bool] = {}  # by a tensor's dispatch keys
-        self._views: dict[Hashable, tuple[int, View]] = {}  # each with a number of its own
+        self._numbers: dict[Hashable, int] = {}  # for tensors that are alike in all but their data
         self._count = 0
 
-    def signature(self, func: Any, args: Any, kwargs: Any, operator: Operator) -> Signature | None:
-        """None if an argument is of an unusual kind."""
-        own = settings.current() if operator.is_a_product else torch.get_default_dtype()
-        key: list[Any] = [id(func), own, *kwargs]
-        found = Signature(None, [], [])
+    def key_of(
+        self, func: Any, operator: Operator, args: Any, kwargs: Any, operands: list[Tensor]
+    ) -> Hashable:
+        """The same for calls that are alike in all but their operands' data. Fills in `operands`.
+
+        None if an argument is of an unusual kind.
+        """
+        key: list[Any] = [
+            id(func),
+            settings.current() if operator.is_a_product else get_default_dtype(),
+        ]
+        if kwargs:
+            key += kwargs
+            args = *args, *kwargs.values()
         try:
-            for value in (*args, *kwargs.values()) if kwargs else args:
+            for value in args:
                 kind = type(value)
-                if kind in _TENSORS:
-                    key.append(self._number_of(value, found))
+                if kind is Tensor or kind is Parameter:
+                    key.append(self._number_of(value))
+                    operands.append(value)
                 elif kind in _SIMPLE:
-                    key.append((kind, value))
+                    key += kind, value
                 elif kind is not list:
-                    key.append(self._item(value, found))
+                    key.append(self._item(value, operands))
                 elif set(map(type, value)) == _WHOLE_NUMBERS:
                     key.append((list, *value))
                 else:
-                    key.append(tuple([self._item(item, found) for item in value]))
+                    key.append(tuple([self._item(item, operands) for item in value]))
         except TypeError:
             return None
-        return Signature(tuple(key), found.operands, found.views)
+        return tuple(key)
 
-    def _item(self, item: Any, found: Signature) -> Hashable:
-        if type(item) in _TENSORS:
-            return self._number_of(item, found)
+    def _item(self, item: Any, operands: list[Tensor]) -> Hashable:
+        if type(item) in (Tensor, Parameter):
+            operands.append(item)
+            return self._number_of(item)
         if isinstance(item, Tensor | list | tuple):  # a subclass, or what may hold tensors
             raise TypeError
         hashable: Hashable = frozen(item)
         return hashable
 
-    def _number_of(self, tensor: Tensor, found: Signature) -> int:
-        """Also adds it to `found`. Raises TypeError for one that cannot be recorded."""
-        keys = internals.dispatch_keys(tensor)
-        if not self._is_ordinary.get(keys):
-            self._is_ordinary[keys] = can_be_recorded(tensor)
-            if not self._is_ordinary[keys]:
+    def _number_of(self, x: Tensor) -> int:
+        """Raises TypeError for a tensor that cannot be recorded."""
+        try:
+            keys = dispatch_keys(x).raw_repr()
+            kind = keys, x.shape, x.stride(), x.storage_offset(), x.dtype, x.get_device()
+        except RuntimeError:  # it has no strides
+            raise TypeError from None
+        number = self._numbers.get(kind)
+        if number is None:
+            if not can_be_recorded(x):
                 raise TypeError
-        place = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
-        known = self._views.get(place)
-        if known is None:
-            self._count += 1
-            known = self._views[place] = self._count, View.of(tensor)
-        found.operands.append(tensor)
-        found.views.append(known[1])
-        return known[0]
+            self._count = number = self._numbers[kind] = self._count + 1
+        return number
 
-    def remember_view(self, signature: Signature, result: Any) -> None:
+    def remember_view(self, key: Hashable, operands: list[Tensor], result: Any) -> None:
         """If the result is only other strides on its operand. Offsets count from the operand's."""
-        if len(signature.operands) != 1 or type(result) not in (Tensor, list):
+        if len(operands) != 1 or type(result) not in (Tensor, list):
             return
-        (base,) = signature.operands
+        (base,) = operands
         views = []
         for each in [result] if isinstance(result, Tensor) else result:
             is_alike = each is not base and each.dtype is base.dtype and can_be_recorded(each)
             if not (is_alike and internals.storage_of(each) is internals.storage_of(base)):
                 return
             view = View.of(each)
-            views.append(view._replace(offset=view.offset - signature.views[0].offset))
-        self.known[signature.key] = views[0] if isinstance(result, Tensor) else views
+            views.append(view._replace(offset=view.offset - int(base.storage_offset())))
+        self.known[key] = views[0] if isinstance(result, Tensor) else views
+
+    def remember_call(self, key: Hashable, operands: list[Tensor], form: Form, grows: bool) -> None:
+        """If it returns a tensor, or a tuple of tensors and None, and none is without entries."""
+        returned = form.returned if type(form.returned) is tuple else (form.returned,)
+        if form.counted or any(type(each) is list for each in returned):
+            return
+        if form.aliases.count(None) != len(form.layouts):
+            return
+        aliases, new = iter(form.aliases), itertools.count(len(operands))
+        places = [None if each is None else _or(next(aliases), new) for each in returned]
+        is_one_new_tensor = places == [len(operands)] and type(form.returned) is not tuple
+        views = list(map(View.of, operands))
+        self.known[key] = Usual(form, grows, views, None if is_one_new_tensor else places)
 
     def forget_if_full(self) -> None:
-        if len(self.known) + len(self._views) > _MOST_KNOWN:
+        if len(self.known) + len(self._numbers) > _MOST_KNOWN:
             self.known.clear()
-            self._views.clear()
+            self._numbers.clear()
+
+
+def _or(place: int | None, others: Iterator[int]) -> int:
+    return next(others) if place is None else place

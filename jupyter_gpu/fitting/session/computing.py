@@ -13,7 +13,7 @@ from jupyter_gpu.fitting.paging import PagingMode, Tier
 from jupyter_gpu.fitting.planning import Plan, Wishes, plan
 from jupyter_gpu.fitting.programs import Buffer
 from jupyter_gpu.fitting.recording import NativeKernels, Node, Recorder, Request, Value
-from jupyter_gpu.fitting.utils import cards, errors, host, internals
+from jupyter_gpu.fitting.utils import cards, errors, heap, host, internals
 from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.fitting.utils.logs import log, log_fault
 from jupyter_gpu.oom import classify, clear_frames
@@ -199,7 +199,7 @@ class Computer:
         if not values:
             return
         # An interrupt waits, since it would lose the step's work and leave the step half recorded.
-        with self.recorder.lock, internals.below_autograd(), held_back():
+        with self.recorder.lock, internals.below_autograd(), held_back(), heap.no_collections():
             self._mode.wait_for_other_streams()
             # In the order of the record, so that the same step finds its plan again.
             if missing := sorted({value for value in values if value.node}, key=Value.order):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,3 +41,15 @@ def optimizers(objects: Iterable[Any] | None = None) -> list[Optimizer]:
     """Without those that only wrap another, and have no state of their own."""
     objects = gc.get_objects() if objects is None else objects
     return [x for x in objects if issubclass(type(x), Optimizer) and "state" in vars(x)]
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """For work that makes many objects and no garbage, as planning does."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -47,6 +47,8 @@ restrided: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor]
 restrided = _C._dynamo.guards._reinterpret_tensor
 # Past any patch, so that a storage which is away stays away.
 storage_of: Callable[[Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
+# Its `raw_repr()` is one number for a layout, a kind of device, and flags such as conjugation.
+dispatch_keys: Callable[[Tensor], Any] = _C._dispatch_keys
 CHILDREN_KEY, TENSOR_KEYS = "_modules", ("_parameters", "_buffers")
 
 
@@ -418,12 +420,6 @@ def tensor_on(
         if was_barred:
             bar_reads(storage)
     return restrided(start, tuple(size), tuple(stride), 0)
-
-
-def dispatch_keys(tensor: Tensor) -> int:
-    """One number for its layout, its kind of device, and flags such as conjugation."""
-    keys: int = _C._dispatch_keys(tensor).raw_repr()
-    return keys
 
 
 def tensor_without_memory(
