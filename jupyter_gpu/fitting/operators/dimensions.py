@@ -78,3 +78,17 @@ def _select_backward(use: Use) -> Iterator[Axis]:
     new = use.given["dim"] % len(use.results[0].shape)
     for dim in range(rank_of(use, "grad_output")):
         yield axis_of(use, dim + (dim >= new), grad_output=dim)
+
+
+@rule("unfold_backward")
+def _unfold_backward(use: Use) -> Iterator[Axis]:
+    rank = len(use.results[0].shape)
+    kept = set(range(rank)) - named_dims(use, rank)
+    return (axis_of(use, dim, grad_in=dim) for dim in sorted(kept))
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(use: Use) -> Iterator[Axis]:
+    rank = len(use.results[0].shape)
+    kept = set(range(rank)) - {use.given["dim1"] % rank, use.given["dim2"] % rank}
+    return (axis_of(use, dim, grad_output=own) for own, dim in enumerate(sorted(kept)))

@@ -91,3 +91,18 @@ def _indexed(use: Use) -> Iterator[Axis]:
         for position, dim in enumerate(indices):  # x[arange(len(x)), last]
             if ins[position] is not None and shape[dim] == block[place]:
                 yield axis(dim, start + place, ins, 1 + position)
+
+
+@rule("searchsorted")
+def _searched(use: Use) -> Iterator[Axis]:
+    """Each row of values has a sorted row of its own, or they all share one."""
+    rank = len(use.results[0].shape)
+    if rank_of(use, "sorted_sequence") > 1:
+        yield from other_than(use, {rank - 1})
+    else:
+        yield from (axis_of(use, dim, self=dim) for dim in range(rank))
+
+
+@rule("bucketize")
+def _bucketized(use: Use) -> Iterator[Axis]:
+    return (axis_of(use, dim, self=dim) for dim in range(len(use.results[0].shape)))

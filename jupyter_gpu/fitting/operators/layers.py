@@ -47,6 +47,11 @@ def _by_sample(use: Use) -> Iterator[Axis]:
     yield axis_of(use, 0, input=0, self=0, grid=0)
 
 
+@rule("grid_sampler_2d_backward grid_sampler_3d_backward cudnn_grid_sampler_backward")
+def _sampler_backward(use: Use) -> Iterator[Axis]:
+    yield axis_of(use, 0, grad_output=0, input=0, self=0, grid=0)
+
+
 @rule("im2col col2im")
 def _patches(use: Use) -> Iterator[Axis]:
     if max(rank_of(use, "self"), len(use.results[0].shape)) == 4:

@@ -44,3 +44,14 @@ def _distances(use: Use) -> Iterator[Axis]:
     for dim in range(len(whole) - 2):
         yield Axis(tuple(broadcast(t.shape, whole, dim) for _, t in use.operands), (dim,))
     yield axis_of(use, len(whole) - 2, x1=rank_of(use, "x1") - 2)
+
+
+@rule(
+    """linalg_solve_triangular linalg_cholesky_ex linalg_inv_ex cholesky_solve cholesky_inverse
+    linalg_matrix_exp"""
+)
+def _matrix_by_matrix(use: Use) -> Iterator[Axis]:
+    whole = use.results[0].shape
+    for dim in range(len(whole) - 2):
+        ins = tuple(broadcast(tensor.shape, whole, dim) for _, tensor in use.operands)
+        yield Axis(ins, (dim,) * len(use.results))

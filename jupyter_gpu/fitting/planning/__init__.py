@@ -7,8 +7,8 @@ Two changes make a program take less memory, and either may be applied to the ot
                 and peeling.py takes a slice out of their way
     recompute   recomputation.py lets buffers go, and runs their operators again later
 
-planner.py tries them, and chooses. A wrong guess of where the samples lie costs memory or time, and
-never correctness: an operator is cut only along an axis that the table has for it.
+planner.py tries them, and chooses by costs.py. A wrong guess of where the samples lie costs memory
+or time, and never correctness: an operator is cut only along an axis that the table has for it.
 """
 
 from jupyter_gpu.fitting.planning.planner import Plan, Wishes, plan

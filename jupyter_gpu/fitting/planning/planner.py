@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jupyter_gpu.fitting.planning.chunks import body_of
+from jupyter_gpu.fitting.planning.costs import cost_of
 from jupyter_gpu.fitting.planning.following import Following
 from jupyter_gpu.fitting.planning.passes import Pass, split
 from jupyter_gpu.fitting.planning.peeling import peeled
@@ -37,6 +38,7 @@ class Wishes(NamedTuple):
     room: int  # bytes
     batch: int | None = None  # a guess of the number of samples
     micro_batch: int | None = None  # the most samples at a time, even where more would fit
+    tokens: int | None = None  # the length of a dimension that has all samples' tokens
 
 
 class Plan(NamedTuple):
@@ -114,10 +116,10 @@ class _Planner:
         return best
 
     def _as_asked(self, program: Program, room: int) -> Program | None:
-        _, batch, most = self._wishes
+        _, batch, most, tokens = self._wishes
         if not (most and batch and batch > most):
             return None
-        for guess in guesses(program, batch):
+        for guess in guesses(program, batch, tokens):
             if guess.shard.samples == batch and not guess.floor:
                 draft = split(program, Following(program, *guess))
                 loops = draft.loops() if draft else []
@@ -127,7 +129,7 @@ class _Planner:
 
     def _splits(self, program: Program, room: int) -> Iterator[Program]:
         """Those that lower the peak, or remove some of several peaks."""
-        for guess in guesses(program, self._wishes.batch):
+        for guess in guesses(program, self._wishes.batch, self._wishes.tokens):
             draft = split(program, Following(program, *guess))
             if draft is None:
                 continue
@@ -229,8 +231,7 @@ class _Planner:
             if op.loop:
                 total += self._cost_of_loop(op.loop)
             else:
-                total += self._launch + sum(view.extent for _, view in op.ins)
-                total += sum(result.nbytes for result in op.outs)
+                total += self._launch + cost_of(op)
         return total
 
     def _cost_of_loop(self, loop: Loop) -> float:

@@ -20,8 +20,8 @@ class Guess(NamedTuple):
     floor: int  # above 0 for tiles
 
 
-def guesses(program: Program, batch: int | None) -> Iterator[Guess]:
-    """The likeliest first. `batch` is the length of the step's first input."""
+def guesses(program: Program, batch: int | None, tokens: int | None = None) -> Iterator[Guess]:
+    """The likeliest first. The step's first input has `batch` rows, with `tokens` in all."""
     alike = defaultdict(list)
     for buffer in _alive_at_the_peak(program):
         alike[buffer.nbytes, buffer.layout].append(buffer)
@@ -31,9 +31,9 @@ def guesses(program: Program, batch: int | None) -> Iterator[Guess]:
         return
     most = max(groups, key=lambda group: len(group) * group[0].nbytes)[0]
     largest = max(groups, key=lambda group: group[0].nbytes)[0]
-    for shard in _shards(program, most, batch):
+    for shard in _shards(program, most, batch, tokens):
         yield Guess(_like(program, most), shard, 0)
-    for shard in _shards(program, largest, batch):
+    for shard in _shards(program, largest, batch, tokens):
         if largest is not most and shard.samples == batch:
             yield Guess(_like(program, largest), shard, 0)
         yield Guess(_like(program, largest), shard, int(_LARGE * largest.nbytes) + 1)
@@ -69,7 +69,7 @@ def _like(program: Program, model: Buffer) -> list[Buffer]:
     return [model, *(b for b in made if (b.nbytes, b.layout) == (model.nbytes, model.layout))]
 
 
-def _shards(program: Program, buffer: Buffer, batch: int | None) -> list[Shard]:
+def _shards(program: Program, buffer: Buffer, batch: int | None, tokens: int | None) -> list[Shard]:
     """One for each dimension of each view of it. Those with the batch's length come first."""
     views: dict[View, None] = {buffer.layout: None}
     views.update((view, None) for op in program.ops for each, view in op.ins if each is buffer)
@@ -78,7 +78,8 @@ def _shards(program: Program, buffer: Buffer, batch: int | None) -> list[Shard]:
         for dim, length in enumerate(view.size):
             found.append(shard_of(view, dim, 1, length) if length > 1 else None)
             is_first = all(earlier == 1 for earlier in view.size[:dim])
-            if batch and batch > 1 and length > batch and length % batch == 0 and is_first:
+            has_the_batch = batch and batch > 1 and length > batch and length % batch == 0
+            if batch and has_the_batch and (is_first or length == tokens):
                 # Folded together with another dimension, as the outer or as the inner one.
                 found += [shard_of(view, dim, outer, batch) for outer in (1, length // batch)]
     shards = [shard for shard in dict.fromkeys(found) if shard]

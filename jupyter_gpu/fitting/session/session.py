@@ -10,6 +10,7 @@ A recorded step that fits after all runs whole, so sizes grow back as memory ret
 from __future__ import annotations
 
 import enum
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -383,7 +384,9 @@ class Session:
         if self._budget.counts(set(shares)):
             # It is for activations. A pass also has each gradient, and a chunk's part of that.
             room = min(room, (self._budget.limit or 0) + 2 * models.trained_bytes(self.models))
-        return Wishes(room, step.batch if step else None, self.options.micro_batch)
+        if step is None:
+            return Wishes(room, None, self.options.micro_batch)
+        return Wishes(room, step.batch, self.options.micro_batch, math.prod(step.lengths))
 
     def _ran(self, plan: Plan, wishes: Wishes) -> None:
         self._shortage.ran(plan, wishes.room)
