@@ -158,6 +158,7 @@ def execute(case: Path, device, magic: str, capacity: int | None, scenario: Scen
     shell.user_ns["device"] = device.name
     if isinstance(device, CappedGpu):
         device.start()
+        torch.backends.cudnn.allow_tf32 = False  # its rounding differs with the batch's size
     if CARD:
         CARD.adopt("torchvision")
     torch.set_default_dtype(torch.float32 if case.name.startswith("amp_") else torch.float64)

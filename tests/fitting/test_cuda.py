@@ -370,3 +370,36 @@ def test_after_an_oom_an_update_that_fits_takes_the_plain_launches(card):
         with harness.room(card, 0.5 * need), watched(), jupyter_gpu.fitbatch() as fit:
             assert launches_of_an_update(job) == expected
         assert fit.report.ooms
+
+
+def trainer_on_two_cards(folder):
+    os.environ["CARD_COUNT"] = "2"
+    import transformers
+
+    def train(after_each_step=lambda: None):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 128}
+        config = transformers.BertConfig(vocab_size=99, num_hidden_layers=4, **sizes)
+        model = transformers.BertForSequenceClassification(config)
+        data = [{"input_ids": x, "labels": int(x[0]) % 2} for x in torch.randint(1, 99, (128, 64))]
+        arguments = transformers.TrainingArguments(
+            folder, per_device_train_batch_size=16, num_train_epochs=1, optim="sgd"
+        )
+        callback = transformers.TrainerCallback()
+        callback.on_step_end = lambda *_, **__: after_each_step()
+        before = flat(model.parameters())
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
+        return flat(model.parameters()) - before
+
+    card, plain, sent = harness.allocator(), [], set()
+    need = harness.peak_of(card, lambda: plain.append(train()))
+    with harness.room(card, 0.6 * need), jupyter_gpu.fitbatch() as fit:
+        moved = train(lambda: sent.add(fit.report.paged_bytes))
+    return apart(moved, plain[0]), len(sent), fit.report
+
+
+def test_trainer_splits_each_cards_share_under_data_parallel(tmp_path):
+    distance, paging_steps, report = in_a_process(trainer_on_two_cards, str(tmp_path))
+    last = report.sizes[-1]
+    assert (last.model, last.batch, last.micro_batches, last.calls) == ("DataParallel", 16, 2, 3)
+    assert distance < 1e-2 and paging_steps == 1 and report.exact

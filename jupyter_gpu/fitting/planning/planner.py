@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from jupyter_gpu.fitting.planning.chunks import body_of
 from jupyter_gpu.fitting.planning.costs import cost_of
 from jupyter_gpu.fitting.planning.following import Following
@@ -31,6 +33,7 @@ _MOST_PASSES = 6  # of a split that was asked for. With more, the samples meet a
 _MOST_NESTED = 2  # tiles within micro-batches
 _MOST_PEELS = 2
 _MOST_ROUNDS = 3  # of recomputation
+_MOST_TRIES = 3  # for a plan that suits each card
 _FINALISTS = 2
 
 
@@ -39,6 +42,7 @@ class Wishes(NamedTuple):
     batch: int | None = None  # a guess of the number of samples
     micro_batch: int | None = None  # the most samples at a time, even where more would fit
     tokens: int | None = None  # the length of a dimension that has all samples' tokens
+    by_card: tuple[tuple[torch.device, int], ...] = ()  # each one's room, if there are several
 
 
 class Plan(NamedTuple):
@@ -61,7 +65,7 @@ class Plan(NamedTuple):
 
 
 def plan(program: Program, wishes: Wishes) -> Plan:
-    chosen = _Planner(wishes).best(program, wishes.room, _MOST_NESTED)
+    chosen = _within_each_card(program, wishes)
     outer = [loop for loop in chosen.loops() if loop.size < loop.samples]
     over_the_batch = [loop for loop in outer if loop.samples == wishes.batch]
     if not _has_a_main_loop(over_the_batch, program):
@@ -78,9 +82,24 @@ def plan(program: Program, wishes: Wishes) -> Plan:
     )
 
 
+def _within_each_card(program: Program, wishes: Wishes) -> Program:
+    """The planner counts all cards' bytes together, and a loop may have its own on just one."""
+    room = wishes.room
+    for _ in range(_MOST_TRIES):
+        chosen = _Planner(wishes).best(program, room, _MOST_NESTED)
+        uses = (chosen.peak_on(card) / max(own, 1) for card, own in wishes.by_card)
+        fullest = max(uses, default=0)
+        if fullest <= 1 or chosen.peak > room:
+            break
+        room = int(chosen.peak / fullest)
+    return chosen
+
+
 def _has_a_main_loop(loops: list[Loop], program: Program) -> bool:
     """Not where the samples meet again and again, as in BatchNorm, and each loop is short."""
-    return any(len(loop.source.ops) >= _MAIN_SHARE * len(program.ops) for loop in loops)
+    devices = {buffer.device for buffer in program.producers if buffer.device.type != "cpu"}
+    least = _MAIN_SHARE * len(program.ops) / max(len(devices), 1)  # each card may have its own
+    return any(len(loop.source.ops) >= least for loop in loops)
 
 
 def _repeats_an_operator(program: Program) -> bool:
@@ -116,7 +135,7 @@ class _Planner:
         return best
 
     def _as_asked(self, program: Program, room: int) -> Program | None:
-        _, batch, most, tokens = self._wishes
+        _, batch, most, tokens, _ = self._wishes
         if not (most and batch and batch > most):
             return None
         for guess in guesses(program, batch, tokens):

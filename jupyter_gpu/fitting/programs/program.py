@@ -103,6 +103,17 @@ class Program:
         most, loops = self._peaks
         return max([most, *(held + loop.workspace for loop, held in loops)])
 
+    def peak_on(self, device: torch.device) -> int:
+        """For a program on several cards, whose `peak` is of them all together."""
+        own = {buffer for buffer in self.producers if buffer.device == device}
+        most = 0
+        for op, held in zip(self.ops, live_bytes(self.ops, self.dying, own), strict=True):
+            if op.loop:
+                bodies = [body.program for body in op.loop.bodies.values()]
+                held += max(body.peak_on(device) for body in bodies)
+            most = max(most, held + op.workspace * (not own.isdisjoint(op.outs)))
+        return most
+
     @functools.cached_property
     def _peaks(self) -> tuple[int, list[tuple[Loop, int]]]:
         """The most of `live`, and that at each loop, whose workspace may still change."""

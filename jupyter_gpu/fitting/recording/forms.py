@@ -57,6 +57,7 @@ class Form:
     workspace: int = 0
     # With one more axis, for a call whose operand at that axis's `counter` holds 0, 1, 2, ...
     counted: Form | None = None
+    card: int = 0  # that it runs on
 
     @functools.cached_property
     def nbytes(self) -> tuple[int, ...]:
@@ -95,7 +96,8 @@ class Forms:
         key = layout, device
         if key not in self._known:
             along = tuple(Axis((), (dim,)) for dim in range(len(layout.size)))
-            self._remember(key, Form(Special.EMPTY, (), (layout,), (device,), along))
+            new = Form(Special.EMPTY, (), (layout,), (device,), along, card=device.index or 0)
+            self._remember(key, new)
         form = self._known[key]
         assert form is not None
         return form
@@ -132,6 +134,7 @@ class Forms:
         if not self._checks.passes(kind, call, form.axes, real):
             return None
         form = self._correct(form, func, args, kwargs)
+        form = _on_card(form, device.index) if device.index else form
         if len(self._last) > _MOST_KNOWN:
             self._last.clear()
         self._last[alike] = form, [x.shape for x in real]
@@ -175,6 +178,10 @@ class Forms:
         given = call.operator.bind(*call.bind(operands))
         form = _form(call, given, operands, results if is_a_tuple else results[0])
         return form and replace(form, devices=earlier.devices, counted=None)
+
+
+def _on_card(form: Form, card: int) -> Form:
+    return replace(form, card=card, counted=form.counted and _on_card(form.counted, card))
 
 
 def _empty(like: View, device: torch.device) -> Tensor:

@@ -27,7 +27,6 @@ from jupyter_gpu.patching import Undo
 
 _HARMLESS = "torch", "numpy", "psutil", "jupyter_gpu"  # they take addresses through the doors
 _COPYING = "_to_copy", "clone"
-_CALLING_NCCL = "torch.nn.parallel._functions"  # DataParallel's Functions
 
 
 class _Trial(threading.local):
@@ -58,8 +57,7 @@ class NativeKernels:
     def trial(self, kind: type, is_backward: bool) -> Iterator[None]:
         """Around a real run. Python's profiling hook is what sees a call of an extension."""
         verdicts = self._verdicts.setdefault(kind, {})
-        home = internals.function_of(kind).__module__
-        if is_backward in verdicts or home.startswith(_CALLING_NCCL) or sys.getprofile():
+        if is_backward in verdicts or internals.calls_nccl(kind) or sys.getprofile():
             self.address_was_taken(None)  # for the Function around it, if that is on trial
             yield
             return

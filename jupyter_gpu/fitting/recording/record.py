@@ -65,9 +65,13 @@ class Request:
     def __init__(self, targets: Iterable[Value]) -> None:
         self.targets = list(targets)
         self.nodes = _ancestors(self.targets)
+        if cards.are_several():
+            self.nodes = _card_by_card(self.nodes)
         self.given: list[tuple[Value, View]] = []  # the data that the nodes read
         self._positions = {node: position for position, node in enumerate(self.nodes)}
         self._given: dict[tuple[Value, View], int] = {}
+        # In the order of the nodes, so that the same step finds its plan again.
+        self.targets = sorted({value for value in self.targets if value.node}, key=self._place_of)
         self._wiring = [self._wire(node) for node in self.nodes]
 
     def _wire(self, node: Node) -> tuple[tuple[int | tuple[int, int], View], ...]:
@@ -91,7 +95,7 @@ class Request:
     def shares(self) -> dict[torch.device, float]:
         """How the bytes that the nodes make are spread over the cards."""
         made: Counter[torch.device] = Counter()
-        if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
+        if cards.are_several():
             for node in self.nodes:
                 for layout, device in zip(node.form.layouts, node.form.devices, strict=True):
                     made[device] += layout.extent if device.type == "cuda" else 0
@@ -102,10 +106,11 @@ class Request:
         """Requests with the same key have the same program."""
         forms = tuple(node.form for node in self.nodes)
         sizes = tuple(view.size for _, view in self.given)
-        return forms, tuple(self._wiring), sizes, tuple(self._target_places())
+        return forms, tuple(self._wiring), sizes, tuple(map(self._place_of, self.targets))
 
-    def _target_places(self) -> list[tuple[int, int]]:
-        return [(self._positions[value.node], value.index) for value in self.targets if value.node]
+    def _place_of(self, value: Value) -> tuple[int, int]:
+        assert value.node
+        return self._positions[value.node], value.index
 
     def program(self) -> tuple[Program, list[Buffer], list[Buffer]]:
         """With the buffers for `given` and for `targets`."""
@@ -126,7 +131,9 @@ class Request:
             outs += map(Buffer, form.layouts, form.nbytes, form.devices)
             ops.append(Op(form.call, ins, outs, form.axes, form.written, form.is_linear, position))
             ops[-1].workspace = form.workspace
-        targets = [ops[position].outs[index] for position, index in self._target_places()]
+        targets = [
+            ops[position].outs[index] for position, index in map(self._place_of, self.targets)
+        ]
         return Program(ops, dict.fromkeys(targets)), given, targets
 
 
@@ -140,3 +147,17 @@ def _ancestors(values: list[Value]) -> list[Node]:
                 found.add(value.node)
                 waiting.append(value.node)
     return sorted(found, key=lambda node: node.number)
+
+
+def _card_by_card(nodes: list[Node]) -> list[Node]:
+    """The same order in every step, however DataParallel's threads have taken turns.
+
+    A node's rank is its card, after the number of times that its data has changed cards.
+    """
+    ranks: dict[Node, tuple[int, int]] = {}
+    for node in nodes:
+        earlier = [ranks[value.node] for value, _ in node.ins if value.node]
+        card = node.form.card
+        changes = max((count + (other != card) for count, other in earlier), default=0)
+        ranks[node] = changes, card
+    return sorted(nodes, key=ranks.__getitem__)

@@ -201,15 +201,13 @@ class Computer:
         # An interrupt waits, since it would lose the step's work and leave the step half recorded.
         with self.recorder.lock, internals.below_autograd(), held_back(), heap.no_collections():
             self._mode.wait_for_other_streams()
-            # In the order of the record, so that the same step finds its plan again.
-            if missing := sorted({value for value in values if value.node}, key=Value.order):
-                self._give_data(missing)
+            if any(value.node for value in values):
+                self._give_data(Request(values))
             for value in values:
                 self.recorder.storages.fill(value)
             self._mode.wait_for_other_streams()
 
-    def _give_data(self, values: list[Value]) -> None:
-        request = Request(values)
+    def _give_data(self, request: Request) -> None:
         wishes = self._wishes(request.shares())
         key = request.key(), wishes.batch, wishes.micro_batch
         known = self._plans.pop(key, None)
@@ -230,7 +228,7 @@ class Computer:
         self._plans[key] = known
         if len(self._plans) > _MOST_PLANS:
             del self._plans[next(iter(self._plans))]
-        for value, buffer in zip(values, known.targets, strict=True):
+        for value, buffer in zip(request.targets, known.targets, strict=True):
             self._take(value, buffer, tensors.pop(buffer))
         self._ran(known.plan, wishes)
 

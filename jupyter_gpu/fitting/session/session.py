@@ -384,9 +384,10 @@ class Session:
         if self._budget.counts(set(shares)):
             # It is for activations. A pass also has each gradient, and a chunk's part of that.
             room = min(room, (self._budget.limit or 0) + 2 * models.trained_bytes(self.models))
-        if step is None:
-            return Wishes(room, None, self.options.micro_batch)
-        return Wishes(room, step.batch, self.options.micro_batch, math.prod(step.lengths))
+        several = shares if len(shares) > 1 else {}
+        by_card = tuple((card, self._shortage.room({card: 1})) for card in several)
+        batch, tokens = (step.batch, math.prod(step.lengths)) if step else (None, None)
+        return Wishes(room, batch, self.options.micro_batch, tokens, by_card)
 
     def _ran(self, plan: Plan, wishes: Wishes) -> None:
         self._shortage.ran(plan, wishes.room)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,10 @@ class Step:
         name = "compiled code" if module is None else type(module).__name__
         first = next((x for x in inputs if x.dim() and not x.is_nested), None)
         lengths = () if first is None else tuple(first.shape[:2])
+        if isinstance(module, nn.DataParallel) and module.device_ids and module.dim < len(lengths):
+            sizes = list(lengths)  # each card has its share of the samples
+            sizes[module.dim] = math.ceil(sizes[module.dim] / len(module.device_ids))
+            lengths = tuple(sizes)
         reference = None if module is None else weakref.ref(module)
         batch = lengths[0] if lengths else None
         step = Step(reference, name, (name, training), lengths, batch, sent)

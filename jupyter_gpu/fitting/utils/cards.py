@@ -71,6 +71,10 @@ def empty_cache() -> None:
         torch.cuda.empty_cache()
 
 
+def are_several() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.device_count() > 1
+
+
 def is_capturing() -> bool:
     """Whether the current stream is recording a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import _functions
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _push_mode
 from torch.utils.checkpoint import _CheckpointFrame
 
@@ -251,6 +252,11 @@ def function_of(kind: type) -> type:
 def context_of(function: Any) -> Any:
     """The class of an autograd.Function's `ctx`."""
     return function._backward_cls
+
+
+def calls_nccl(kind: type) -> bool:
+    """For an autograd.Function or its node. DataParallel's others consist of operators."""
+    return function_of(kind) in (_functions.Broadcast, _functions.ReduceAddCoalesced)
 
 
 def is_checkpoint(kind: type) -> bool:
