@@ -14,7 +14,7 @@ from types import ModuleType
 
 import torch
 
-from benchmarks import draw, full_size, host, memory, ooms, paging, savers, speed
+from benchmarks import draw, full_size, growth, host, memory, ooms, paging, savers, speed
 from benchmarks.training import Settings
 from benchmarks.workloads import WORKLOADS
 
@@ -29,6 +29,7 @@ def _late(name: str) -> ModuleType:
 SECTIONS = {
     "host": lambda settings: host.costs(settings.pairs),
     "full_size": lambda _: full_size.compare(),
+    "growth": lambda _: growth.measure(),
     "time": speed.steps,
     "recompute": speed.recomputation,
     "paging": lambda _: paging.costs(),

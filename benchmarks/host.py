@@ -14,7 +14,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 from tests.support import card
 
@@ -23,10 +24,12 @@ CARD = card.plug_in() if __name__ == "__main__" else None  # before torch is imp
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import jupyter_gpu
 from benchmarks import tables, workloads
 from benchmarks.devices import freeze_heap
+from jupyter_gpu.fitting.execution import Executor
 
 STEPS, BATCH = 12, 16
 Built = tuple[nn.Module, tuple[Tensor, Tensor], Callable[[Tensor, Tensor], Tensor]]
@@ -57,12 +60,37 @@ def resnet() -> Built:
     return model, batch, lambda x, y: F.cross_entropy(model(x), y)
 
 
-def contrastive() -> Built:
-    model, batch, _ = resnet()
+def _llama() -> tuple[nn.Module, tuple[Tensor, Tensor]]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=50, num_hidden_layers=12, use_cache=False, **sizes)
+    x, y = torch.randint(50, (2, BATCH, 24 + STEPS)).cuda()
+    return LlamaForCausalLM(config).cuda(), (x, y)
+
+
+def llama_focal() -> Built:
+    model, batch = _llama()
+    return model, batch, lambda x, y: workloads.focal(model(input_ids=x).logits, y)
+
+
+def llama_contrastive() -> Built:
+    model, batch = _llama()
 
     def loss(x: Tensor, _: Tensor) -> Tensor:
-        features = model(x)
+        features = model(input_ids=x).logits.mean(1)
         return (features @ features.T).logsumexp(1).mean()
+
+    return model, batch, loss
+
+
+def llama_read_early() -> Built:
+    model, batch, focal = llama_focal()
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        value = focal(x, y)
+        assert value.isfinite()
+        return value
 
     return model, batch, loss
 
@@ -76,17 +104,6 @@ def bert() -> Built:
     return model, batch, lambda x, y: model(input_ids=x, labels=y).loss
 
 
-def llama_focal() -> Built:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    model = LlamaForCausalLM(
-        LlamaConfig(vocab_size=50, num_hidden_layers=12, use_cache=False, **sizes)
-    ).cuda()
-    x, y = torch.randint(50, (2, BATCH, 24 + STEPS)).cuda()
-    return model, (x, y), lambda x, y: workloads.focal(model(input_ids=x).logits, y)
-
-
 class Case(NamedTuple):
     label: str
     build: Callable[[], Built]
@@ -96,7 +113,8 @@ class Case(NamedTuple):
 
 CASES = [
     *(Case("Nothing runs out", build) for build in (resnet, bert, llama_focal)),
-    *(Case("4 micro-batches", build, 4) for build in (llama_focal, bert, resnet, contrastive)),
+    *(Case("4 micro-batches", build, 4) for build in (llama_focal, bert, resnet)),
+    *(Case("4, in two passes", build, 4) for build in (llama_contrastive, llama_read_early)),
     Case("8 micro-batches", llama_focal, 8),
     Case("4, and a new length in each step", llama_focal, 4, has_new_lengths=True),
 ]
@@ -139,6 +157,40 @@ def measure(case: Case, fit: bool) -> Cost:
     return Cost(*map(statistics.median, zip(*steps, strict=True)), run)
 
 
+class _Idle(TorchDispatchMode):
+    """The least that anything costs which sees each operator in Python."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def _profile(rounds: int) -> None:
+    """Of the Llama's step in 4 micro-batches, beside what no recording in Python can go below."""
+    case, whole, replays = Case("", llama_focal, 4), Case("", llama_focal), []
+    real = Executor.run
+
+    def timed(*args: Any) -> Any:
+        start, result = _now()[0], real(*args)
+        replays.append(_now()[0] - start)
+        return result
+
+    rows = []
+    for _ in range(rounds):
+        replays.clear()
+        with mock.patch.object(Executor, "run", timed):
+            ours = measure(case, fit=True).step
+        replay = statistics.median(sorted(replays)[-STEPS:])
+        with _Idle():
+            idle = measure(whole, fit=False).step
+        plain, by_hand = (measure(each, fit=False).step for each in (whole, case))
+        rows.append(
+            [part / by_hand for part in (plain, idle - plain, ours - replay - idle, replay)]
+        )
+    columns = "Python and autograd, once", "A mode that does nothing", "Recording", "The replay"
+    tables.header("The parts of a split step, against accumulation by hand", *columns)
+    tables.row(*(f"{statistics.median(column):.2f}×" for column in zip(*rows, strict=True)))
+
+
 def main(rounds: int) -> None:
     torch.set_num_threads(1)
     tables.header(
@@ -159,6 +211,7 @@ def main(rounds: int) -> None:
             *(f"{ratio:.2f}×" for ratio in ratios),
             f"{pairs[0][1].waits - pairs[0][0].waits:g}",
         )
+    _profile(rounds)
 
 
 if __name__ == "__main__":

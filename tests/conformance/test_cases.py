@@ -1,5 +1,6 @@
 """The cases in their scenarios. README.md beside this file describes both."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -106,6 +107,15 @@ def test_a_notebook_whose_python_must_run_once_is_right(server, case):
 @each_of("libraries")
 def test_a_notebook_on_a_library_stays_on_the_card(server, case):
     run = assert_right(server, case, "half")
+    assert not run["paged"], run["shown"]
+
+
+@pytest.mark.card
+@pytest.mark.long
+def test_ultralytics_trains_a_yolo_on_the_card(server):
+    if not importlib.util.find_spec("ultralytics"):
+        pytest.skip("needs ultralytics")
+    run = assert_right(server, HERE / "long/bn_yolo.py", "half")
     assert not run["paged"], run["shown"]
 
 
