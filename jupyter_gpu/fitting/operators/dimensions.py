@@ -80,13 +80,6 @@ def _select_backward(use: Use) -> Iterator[Axis]:
         yield axis_of(use, dim + (dim >= new), grad_output=dim)
 
 
-@rule("unfold_backward")
-def _unfold_backward(use: Use) -> Iterator[Axis]:
-    rank = len(use.results[0].shape)
-    kept = set(range(rank)) - named_dims(use, rank)
-    return (axis_of(use, dim, grad_in=dim) for dim in sorted(kept))
-
-
 @rule("diagonal_backward")
 def _diagonal_backward(use: Use) -> Iterator[Axis]:
     rank = len(use.results[0].shape)

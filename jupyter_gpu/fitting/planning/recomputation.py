@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from jupyter_gpu.fitting.planning.costs import cost_of
 from jupyter_gpu.fitting.programs import Buffer, Op, Program, last_uses, live_bytes, without_unused
 
 _KEPT_SHARES = 0.6, 0.4, 0.2, 0  # of the saved bytes, at the end of the forward
@@ -36,14 +37,18 @@ def with_recomputation(program: Program) -> Iterator[Program]:
         live - sum(b.nbytes for b in op.outs) for op, live in zip(forward, passing, strict=True)
     ]
     typical = sorted(handed)[len(handed) // 2] or 1
+    # Of two that are as large, the better checkpoint is the one that costs more to make again.
+    ranks = list(zip(handed, [0.0, *(-cost_of(op) for op in forward)], strict=False))
     for kept in _KEPT_SHARES:
         dropped = (1 - kept) * so_far[-1]
         for length in _LENGTHS[: 1 if kept else None]:
-            starts = _segments(so_far, handed, dropped, length * math.sqrt(dropped * typical))
+            starts = _segments(so_far, ranks, dropped, length * math.sqrt(dropped * typical))
             yield _rewritten(program, turn, starts)
 
 
-def _segments(so_far: list[int], handed: list[int], dropped: float, length: float) -> list[int]:
+def _segments(
+    so_far: list[int], ranks: list[tuple[int, float]], dropped: float, length: float
+) -> list[int]:
     """The first operator of each segment. The last segment is the one that is kept."""
     starts = [0]
     while so_far[starts[-1]] < dropped:
@@ -53,7 +58,7 @@ def _segments(so_far: list[int], handed: list[int], dropped: float, length: floa
         beyond = [i for i in later if so_far[i - 1] - so_far[start] > length][:1]
         if not (near or beyond):
             break
-        starts.append(min(near or beyond, key=handed.__getitem__))
+        starts.append(min(near or beyond, key=ranks.__getitem__))
     return starts
 
 

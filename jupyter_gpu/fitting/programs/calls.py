@@ -75,7 +75,7 @@ class Call:
         for position, name in enumerate(self.names):
             if name == _LENGTH:
                 values[position] = values[position] // total * samples
-            elif name in _SHAPES and type(values[position]) is list:  # `unfold` has a window's
+            elif name in _SHAPES:
                 values[position] = list(values[position])
                 values[position][dim] = values[position][dim] // total * samples
         return replace(self, arguments=tuple(values))
