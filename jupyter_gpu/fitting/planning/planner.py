@@ -189,7 +189,7 @@ class _Planner:
     def _recomputed(self, program: Program, room: int, rounds: int = _MOST_ROUNDS) -> Program:
         """A second round lets go of some of the first one's checkpoints."""
         options = [program]
-        for option in with_recomputation(program) if program.peak > room else ():
+        for option in with_recomputation(program, room) if program.peak > room else ():
             if option.peak <= room:
                 return option
             options.append(option)

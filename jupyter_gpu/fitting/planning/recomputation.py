@@ -7,6 +7,7 @@ segment to another is kept, and each operator runs at most once more.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from dataclasses import replace
 from jupyter_gpu.fitting.planning.costs import cost_of
 from jupyter_gpu.fitting.programs import Buffer, Op, Program, last_uses, live_bytes, without_unused
 
-_KEPT_SHARES = 0.6, 0.4, 0.2, 0  # of the saved bytes, at the end of the forward
-_LENGTHS = 1, 0.5, 2  # of a segment, in times the one that is best where all buffers are alike
+_SHRINKING = 0.85  # of the budget, from one try to the next
+_LEAST_FILLED = 0.6  # of the budget, by a segment that ends at a smaller checkpoint
+_BELOW_THE_BEST = 0.7  # of the budget that is least where all buffers are alike
 
 
-def with_recomputation(program: Program) -> Iterator[Program]:
+def with_recomputation(program: Program, room: int) -> Iterator[Program]:
     """Those that recompute the least come first."""
     workspaces = (op.loop.workspace if op.loop else 0 for op in program.ops)
     held = [sum(pair) for pair in zip(program.live, workspaces, strict=True)]
@@ -30,7 +32,7 @@ def with_recomputation(program: Program) -> Iterator[Program]:
     if len(saved) < 2:
         return
     saved_by = [sum(buffer.nbytes for buffer in op.outs if buffer in saved) for op in forward]
-    so_far = list(itertools.accumulate(saved_by))
+    so_far = [0, *itertools.accumulate(saved_by)]
     # What a segment that began at each operator would have to be handed, and a little more.
     passing = live_bytes(forward, last_uses(forward, ()))
     handed = [
@@ -39,26 +41,34 @@ def with_recomputation(program: Program) -> Iterator[Program]:
     typical = sorted(handed)[len(handed) // 2] or 1
     # Of two that are as large, the better checkpoint is the one that costs more to make again.
     ranks = list(zip(handed, [0.0, *(-cost_of(op) for op in forward)], strict=False))
-    for kept in _KEPT_SHARES:
-        dropped = (1 - kept) * so_far[-1]
-        for length in _LENGTHS[: 1 if kept else None]:
-            starts = _segments(so_far, ranks, dropped, length * math.sqrt(dropped * typical))
-            yield _rewritten(program, turn, starts)
+    least = math.sqrt(2 * so_far[-1] * typical)
+    budget = min(max(so_far[-1] - (held[turn] - room), 2 * least), _SHRINKING * so_far[-1])
+    while True:
+        yield _rewritten(program, turn, _segments(so_far, ranks, budget, typical))
+        if (budget := _SHRINKING * budget) < _BELOW_THE_BEST * least:
+            return
 
 
 def _segments(
-    so_far: list[int], ranks: list[tuple[int, float]], dropped: float, length: float
+    so_far: list[int], ranks: list[tuple[int, float]], budget: float, typical: int
 ) -> list[int]:
-    """The first operator of each segment. The last segment is the one that is kept."""
+    """The first operator of each segment. The last segment is the one that is kept.
+
+    `so_far` has the bytes that are saved before each operator. A segment's own have to fit in the
+    budget beside the checkpoints before it, so the segments get shorter.
+    """
     starts = [0]
-    while so_far[starts[-1]] < dropped:
-        start = starts[-1]
-        later = range(start + 1, len(so_far))
-        near = [i for i in later if 0.6 * length <= so_far[i - 1] - so_far[start] <= 1.4 * length]
-        beyond = [i for i in later if so_far[i - 1] - so_far[start] > length][:1]
-        if not (near or beyond):
+    while (left := so_far[-1] - so_far[starts[-1]]) > budget:
+        needed = left - (budget - typical)  # so that all the rest can be kept
+        shortest = min(_LEAST_FILLED * budget, needed)
+        longest = min(budget, shortest + (1 - _LEAST_FILLED) * budget)
+        bounds = (so_far[starts[-1]] + length for length in (shortest, longest))
+        first, last = (bisect.bisect(so_far, bound, hi=len(ranks)) for bound in bounds)
+        if first == len(ranks):
             break
-        starts.append(min(near or beyond, key=ranks.__getitem__))
+        near = range(first, max(last, first + 1))
+        starts.append(min(near if needed <= budget else near[::-1], key=ranks.__getitem__))
+        budget = max(budget - ranks[starts[-1]][0], 2 * typical)
     return starts
 
 
