@@ -33,6 +33,8 @@ _ADD = aten.add_.Tensor
 
 
 class Executor:
+    """It is the `Runner` of each `Straight`."""
+
     def __init__(self, mode: PagingMode) -> None:
         self.is_running = False
         self._mode = mode
@@ -72,8 +74,8 @@ class Executor:
         return known[way]
 
     def kernel_for(self, call: Call) -> Callable[..., Any] | None:
-        is_as_it_was = call.settings is None or call.settings == self._settings
-        return internals.kernel_of(call.func) if self._is_direct and is_as_it_was else None
+        is_plain = self._is_direct and call.settings in (None, self._settings)
+        return internals.kernel_of(call.func) if is_plain else None
 
     def step(self, step: Step, totals: dict[int, Tensor], *bases: Tensor) -> list[Tensor]:
         """Returns a tensor for each of the operator's results."""
@@ -126,9 +128,9 @@ class Executor:
         seen: Tensors = {}  # a window that does not move, as on a weight, is made once
         for start, size in loop.chunks():
             program, windows = loop.bodies[size]
-            for buffer, source, offset, step in windows:
-                if step or buffer not in seen:
-                    seen[buffer] = viewed(sources[source], buffer.layout, offset + start * step)
+            for buffer, source, offset, stride in windows:
+                if stride or buffer not in seen:
+                    seen[buffer] = viewed(sources[source], buffer.layout, offset + start * stride)
             self._straight(program)(self, seen, totals)
         for index in loop.summed:
             stored[index] = self.laid_out(op.outs[index], totals.pop(index))

@@ -85,7 +85,8 @@ class Attention:
         dims = [0 if x.dim() == 4 and len(x) == batch else SHARED for x in self._inputs]
         options = self._backend, self._options, dims, self._is_in_order()
         granule = _ALIGNMENT // math.gcd(each, _ALIGNMENT)
-        layer = Layer("attention", options, [0, *dims], [0], granule, 0, 3 * query.nbytes)
+        size = 3 * query.nbytes
+        layer = Layer("attention", options, [0, *dims], [0], granule, backward_workspace=size)
         return layer(torch.tensor(places, device="cpu"), *self._inputs)[0]
 
 
@@ -99,7 +100,7 @@ def _drawing_aside(backend: int, device: torch.device) -> Iterator[torch.Generat
     generator = torch.cuda.default_generators[device.index]
     seed, offset = generator.initial_seed(), generator.get_offset()
     try:
-        with sdpa_kernel(SDPBackend(backend)):
+        with internals.ATTENTION_FLAGS, sdpa_kernel(SDPBackend(backend)):
             yield generator
     finally:
         generator.manual_seed(seed).set_offset(offset)

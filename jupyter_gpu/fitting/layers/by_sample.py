@@ -43,6 +43,7 @@ class Layer(NamedTuple):
     granule: int = 1  # it may be cut only at multiples of this
     workspace: int = 0  # the bytes that the forward takes while it runs
     backward_workspace: int = 0
+    keeps_alive: Any = None  # what its options name, for as long as a backward may come
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         results: tuple[Tensor, ...] = _BySample.apply(self, *inputs)
@@ -106,7 +107,16 @@ def _forward_alone(inputs: list[Tensor], layer: str, *_: Any) -> list[Tensor]:
     if _parsed(layer)[0].gradients:
         return _forward(inputs, layer)
     with internals.with_autograd():
-        return _forward([x.detach() for x in inputs], layer)
+        return _each_its_own(_forward([x.detach() for x in inputs], layer), inputs)
+
+
+def _each_its_own(results: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
+    """An operator's results have new storages, but a backward may return one tensor twice."""
+    taken, own = {internals.storage_of(x) for x in operands}, []
+    for result in results:
+        own.append(result.clone() if internals.storage_of(result) in taken else result)
+        taken.add(internals.storage_of(result))
+    return own
 
 
 def _forward_shapes(inputs: list[Tensor], layer: str, *_: Any) -> list[Tensor]:
@@ -122,7 +132,8 @@ def _backward(inputs: list[Tensor], layer: str, *rest: Any) -> list[Tensor]:
         return [found[index] for index in wanted]
     with internals.with_autograd():
         leaves = [x.detach().requires_grad_(index in wanted) for index, x in enumerate(inputs)]
-        return _gradients(leaves, layer, seeds, wanted, create_graph=False)
+        found = _gradients(leaves, layer, seeds, wanted, create_graph=False)
+        return _each_its_own(found, [*inputs, *seeds])
 
 
 def _gradients(

@@ -25,9 +25,10 @@ def ctc_loss(
     """None for a call that cuDNN may take, and for one that PyTorch has an error for."""
     if log_probs.dim() != 3 or targets.dtype is not torch.int64 or not targets.numel():
         return None
-    if not by_sample.are_plain([log_probs]):
+    if not by_sample.are_plain([log_probs]) or torch.is_autocast_enabled("cpu"):
         return None
-    frames, lengths = (torch.as_tensor(each).cpu() for each in (input_lengths, target_lengths))
+    # Copies, since PyTorch reads them now, and the caller may change them before the backward.
+    frames, lengths = (torch.as_tensor(x).cpu().clone() for x in (input_lengths, target_lengths))
     steps, batch, _ = log_probs.shape
     if any(x.shape != (batch,) or x.is_floating_point() or x.min() < 0 for x in (frames, lengths)):
         return None
@@ -42,7 +43,8 @@ def ctc_loss(
 
     (log_probs,) = by_sample.autocast([log_probs], torch.float32)
     table = batch * steps * (2 * targets.shape[1] + 1) * log_probs.itemsize  # of all alignments
-    layer = Layer("ctc", (int(blank), bool(zero_infinity)), [1, 0, 0, 0], [0], 1, table, 2 * table)
+    options = int(blank), bool(zero_infinity)
+    layer = Layer("ctc", options, [1, 0, 0, 0], [0], workspace=table, backward_workspace=2 * table)
     (losses,) = layer(log_probs, targets.to(log_probs.device), frames, lengths)
     if reduction == _MEAN:
         return (losses / lengths.clamp(min=1).to(losses)).mean()

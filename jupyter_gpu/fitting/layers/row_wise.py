@@ -21,9 +21,10 @@ from jupyter_gpu.fitting.programs import View
 from jupyter_gpu.fitting.utils import internals, rng
 
 _TOLERANCE = 0.03  # wide enough for kernels in 16 bits, which differ with the number of rows
+_WORTH_COPYING = 1 << 20  # bytes of a Parameter. One that is larger is taken to hold no state
 
 _numbers = itertools.count()
-_alive: weakref.WeakValueDictionary[int, RowWise] = weakref.WeakValueDictionary()
+_by_number: weakref.WeakValueDictionary[int, RowWise] = weakref.WeakValueDictionary()
 
 
 class NotRowWise(Exception):
@@ -32,50 +33,64 @@ class NotRowWise(Exception):
 
 class _Trial(NamedTuple):
     results: list[Tensor]
-    gradients: list[Tensor | None]  # of each input
+    gradients: list[Tensor]  # of the inputs that are cut
     saved: int  # bytes
 
 
 @dataclass(eq=False)
 class RowWise:
-    """One kind of call. `try_out` fills in the rest."""
+    """One kind of call. An operator takes only plain values, so this passes through as a number.
+
+    Whoever records a call has to keep it alive until that has run.
+    """
 
     function: Callable[[list[Tensor]], Any]
     is_cut: list[bool]  # whether each input has the samples, along its first dimension
     autocast: torch.dtype | None
+    may_overwrite: bool  # whether it is known that nobody reads its inputs afterwards
+    number: int = field(default_factory=_numbers.__next__)
+    # What `try_out` finds:
     is_a_tuple: bool = False
     layouts: list[View] = field(default_factory=list)  # of its results, for two samples
-    has_gradient: list[bool] = field(default_factory=list)  # each of its results, then each input
+    has_gradient: list[bool] = field(default_factory=list)  # for each result
     saved_by_a_row: int = 0  # bytes
-    number: int = field(default_factory=_numbers.__next__)
-
-    def __repr__(self) -> str:
-        """How it passes through the operator. Whoever records that has to keep it alive."""
-        return str(self.number)
 
     def __call__(self, inputs: list[Tensor]) -> Any:
-        of_results, of_inputs = self.has_gradient[: -len(inputs)], self.has_gradient[-len(inputs) :]
-        rows = [x for x, is_cut in zip(inputs, self.is_cut, strict=True) if is_cut]
+        rows = self._rows_among(inputs)
         workspace = sum(x.nbytes for x in rows) + len(rows[0]) * self.saved_by_a_row
-        dims = [0 if is_cut else SHARED for is_cut in self.is_cut]
         layer = Layer(
-            "row_wise", (self,), dims, [0] * len(self.layouts), 1, workspace, 2 * workspace
+            "row_wise",
+            (self.number,),
+            dims=[0 if is_cut else SHARED for is_cut in self.is_cut],
+            out_dims=[0] * len(self.layouts),
+            workspace=workspace,
+            backward_workspace=2 * workspace,
+            keeps_alive=self,
         )
-        results = _detached(layer(*_detached(inputs, of_inputs)), of_results)
+        # The layer saves its inputs, which the caller may go on to change in place.
+        pairs = zip(layer(*self._with_copied_rows(inputs)), self.has_gradient, strict=True)
+        results = [result if has_gradient else result.detach() for result, has_gradient in pairs]
         return tuple(results) if self.is_a_tuple else results[0]
 
+    def _rows_among(self, inputs: list[Tensor]) -> list[Tensor]:
+        return list(itertools.compress(inputs, self.is_cut))
+
+    def _with_copied_rows(self, inputs: list[Tensor]) -> list[Tensor]:
+        return [x.clone() if is_cut else x for x, is_cut in zip(inputs, self.is_cut, strict=True)]
+
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        """On copies of the rows, since such kernels save memory by writing over them."""
-        pairs = zip(inputs, self.is_cut, strict=True)
-        inputs = [x.clone() if is_cut else x for x, is_cut in pairs]
-        device = inputs[self.is_cut.index(True)].device.type
+        """On copies, since such kernels save memory by writing over their rows and their seeds."""
+        return self._run_on(self._with_copied_rows(inputs))
+
+    def _run_on(self, inputs: list[Tensor]) -> list[Tensor]:
+        device = self._rows_among(inputs)[0].device.type
         with torch.autocast(device, self.autocast, bool(self.autocast), cache_enabled=False):
             returned = self.function(inputs)
         self.is_a_tuple = type(returned) is tuple
         results = list(returned) if self.is_a_tuple else [returned]
-        if not all(isinstance(result, Tensor) for result in results):
-            raise NotRowWise("it returns something other than tensors")
         for result in results:
+            if not isinstance(result, Tensor):
+                raise NotRowWise("it returns something other than tensors")
             if any(result is x for x in inputs):
                 raise NotRowWise("it changes an input in place")
             if result.requires_grad:
@@ -84,39 +99,36 @@ class RowWise:
 
     def try_out(self, inputs: list[Tensor]) -> None:
         """For real. Of the inputs that are cut, only the shapes are read."""
-        device = inputs[self.is_cut.index(True)].device
+        device = self._rows_among(inputs)[0].device
         generator = torch.Generator(device).manual_seed(0)
-        before = rng.RngState(rng.generators([device], host=False))
+        before = rng.RngState(rng.generators([device]))
+        wanted = [x.requires_grad for x in inputs]
         with internals.with_autograd():
-            made_up = [
-                _made_up(x, generator) if is_cut else _spared(x)
-                for x, is_cut in zip(inputs, self.is_cut, strict=True)
-            ]
-            wanted = [x.requires_grad for x in inputs]
+            pairs = zip(inputs, self.is_cut, strict=True)
+            made_up = [_made_up(x, generator) if is_cut else x for x, is_cut in pairs]
             try:
                 both, second = (self._trial(made_up, wanted, first) for first in (0, 1))
             finally:
-                if has_drawn := before.torch_has_drawn():
+                if has_drawn := before.any_has_drawn():
                     before.restore()
             if has_drawn:
                 raise NotRowWise("it draws random numbers")
-            shared = zip(inputs, made_up, self.is_cut, strict=True)
-            if not all(is_cut or x is own or x.equal(own) for x, own, is_cut in shared):
-                raise NotRowWise("it changes an input in place")
-            if not all(map(_is_its_second_row, self._rows_in(both), self._rows_in(second))):
+            found = [each.results + each.gradients for each in (both, second)]
+            if not all(map(_is_its_second_row, *found)):
                 raise NotRowWise("a sample's result depends on the batch that it is in")
         self.layouts = [View.of(result) for result in both.results]
         self.has_gradient = [result.requires_grad for result in both.results]
-        self.has_gradient += [gradient is not None for gradient in both.gradients]
         self.saved_by_a_row = max(both.saved - second.saved, 0)
-        _alive[self.number] = self
+        _by_number[self.number] = self
 
     def _trial(self, made_up: list[Tensor], wanted: list[bool], first: int) -> _Trial:
         """On the samples from that one on."""
-        inputs = [
+        leaves = [
             (x[first:] if is_cut else x).detach().requires_grad_(is_wanted)
             for x, is_cut, is_wanted in zip(made_up, self.is_cut, wanted, strict=True)
         ]
+        pairs = zip(leaves, made_up, strict=True)
+        given = [leaf if _is_a_large_weight(x) else leaf.clone() for leaf, x in pairs]
         sizes = []
 
         def count(saved: Tensor) -> Tensor:
@@ -124,39 +136,37 @@ class RowWise:
             return saved.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
-            results = self.run(inputs)
+            results = self._run_on(given)
+        if not (self.may_overwrite or all(map(torch.equal, given, leaves))):
+            raise NotRowWise("it changes an input in place")
         if any(result.shape[:1] != (2 - first,) for result in results):
             raise NotRowWise("a result does not have the samples along its first dimension")
         kept = [x.detach().clone().requires_grad_(x.requires_grad) for x in results]
-        gradients: list[Tensor | None] = [None] * len(inputs)
-        if roots := [result for result in results if result.requires_grad]:
-            leaves = {index: x for index, x in enumerate(inputs) if x.requires_grad}
-            seeds = [root.detach().cos() for root in roots]
-            found = torch.autograd.grad(roots, [*leaves.values()], seeds, allow_unused=True)
-            for index, x in zip(leaves, found, strict=True):
-                # A weight's may be large, and it matters only whether there is one.
-                gradients[index] = x if x is None or self.is_cut[index] else x.new_empty(0)
-        return _Trial(kept, gradients, sum(sizes))
-
-    def _rows_in(self, trial: _Trial) -> list[Tensor]:
-        pairs = zip(trial.gradients, self.is_cut, strict=True)
-        return trial.results + [x for x, is_cut in pairs if is_cut and x is not None]
+        roots = [result for result in results if result.requires_grad]
+        if not roots:
+            return _Trial(kept, [], sum(sizes))
+        # A sample's seed has to be the same in both trials, so it is made from its result.
+        seeds = [root.detach().cos() for root in roots]
+        trained = [*itertools.compress(leaves, wanted)]
+        gradients = torch.autograd.grad(roots, trained, seeds, allow_unused=True)
+        if any(gradient is None for gradient in gradients):  # which may depend on the values
+            raise NotRowWise("it leaves an input without a gradient")
+        of_rows = itertools.compress(gradients, itertools.compress(self.is_cut, wanted))
+        return _Trial(kept, list(of_rows), sum(sizes))
 
 
-def _detached(tensors: Any, has_gradient: list[bool]) -> list[Tensor]:
-    return [x if has else x.detach() for x, has in zip(tensors, has_gradient, strict=True)]
-
-
-def _spared(shared: Tensor) -> Tensor:
-    """A copy of what may be state, such as a running mean. A weight is too large for that."""
-    return shared if isinstance(shared, torch.nn.Parameter) else shared.detach().clone()
+def _is_a_large_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and tensor.nbytes > _WORTH_COPYING
 
 
 def _made_up(like: Tensor, generator: torch.Generator) -> Tensor:
     """Two samples. An integer may be an index, for which only 0 is sure to be valid."""
     size, stride, _, dtype = View.of(like).resized((2, *like.shape[1:]))
     rows = torch.empty_strided(size, stride, dtype=dtype, device=like.device)
-    return rows.uniform_(generator=generator) if like.is_floating_point() else rows.zero_()
+    if not like.is_floating_point():
+        return rows.zero_()
+    rows.uniform_(generator=generator)[1].mul_(0.3)  # so that a scale for the whole batch shows
+    return rows
 
 
 def _is_its_second_row(both: Tensor, alone: Tensor) -> bool:
@@ -167,11 +177,11 @@ def _is_its_second_row(both: Tensor, alone: Tensor) -> bool:
 
 
 def _run(inputs: list[Tensor], number: int) -> list[Tensor]:
-    return _alive[number].run(inputs)
+    return _by_number[number].run(inputs)
 
 
 def _shapes(inputs: list[Tensor], number: int) -> list[Tensor]:
-    call = _alive[number]
+    call = _by_number[number]
     rows = inputs[call.is_cut.index(True)]
     views = [layout.resized((len(rows), *layout.size[1:])) for layout in call.layouts]
     return [rows.new_empty_strided(view.size, view.stride, dtype=view.dtype) for view in views]

@@ -9,7 +9,7 @@ from jupyter_gpu.fitting.programs import Call, Op
 # Multiply-adds in the time of one byte: about so from a T4 to an H100, by the bytes of an entry.
 _ARITHMETIC = {2: 80, 4: 15}
 _IN_FLOAT64 = 2
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
+_OF_MATRICES = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
 
 
 def cost_of(op: Op) -> float:
@@ -23,7 +23,7 @@ def cost_of(op: Op) -> float:
 
 def _multiply_adds(name: str, op: Op) -> int:
     sizes = [view.size for _, view in op.ins]
-    if name in _PRODUCTS:
+    if name in _OF_MATRICES:
         return math.prod(sizes[-2]) * sizes[-1][-1]
     if name in ("convolution", "_convolution"):
         return math.prod(op.outs[0].layout.size) * math.prod(sizes[1][1:])
@@ -31,6 +31,6 @@ def _multiply_adds(name: str, op: Op) -> int:
         return 2 * math.prod(sizes[0]) * math.prod(sizes[2][1:])
     if name.startswith("_scaled_dot_product"):
         is_backward = name.endswith("_backward")
-        query, key = sizes[is_backward:][:2]
+        query, key = sizes[1:3] if is_backward else sizes[:2]
         return (5 if is_backward else 2) * math.prod(query) * key[-2]
     return 0

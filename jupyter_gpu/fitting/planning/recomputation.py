@@ -39,10 +39,16 @@ def with_recomputation(program: Program, room: int) -> Iterator[Program]:
         live - sum(b.nbytes for b in op.outs) for op, live in zip(forward, passing, strict=True)
     ]
     typical = sorted(handed)[len(handed) // 2] or 1
-    # Of two that are as large, the better checkpoint is the one that costs more to make again.
-    ranks = list(zip(handed, [0.0, *(-cost_of(op) for op in forward)], strict=False))
+    # Of two that are as large, the better start is the one behind a costly operator. That one's
+    # result is then a checkpoint, and it need not run again.
+    costs_before = [0.0, *map(cost_of, forward[:-1])]
+    ranks = [(size, -cost) for size, cost in zip(handed, costs_before, strict=True)]
+
+    # The budget is for checkpoints and one segment. With room for 4 buffers that are all alike,
+    # the segments have 4, 3, 2 and 1. So n buffers take room for about the root of 2n.
     least = math.sqrt(2 * so_far[-1] * typical)
-    budget = min(max(so_far[-1] - (held[turn] - room), 2 * least), _SHRINKING * so_far[-1])
+    fitting = so_far[-1] - (held[turn] - room)
+    budget = min(max(fitting, 2 * least), _SHRINKING * so_far[-1])
     while True:
         yield _rewritten(program, turn, _segments(so_far, ranks, budget, typical))
         if (budget := _SHRINKING * budget) < _BELOW_THE_BEST * least:
@@ -67,7 +73,9 @@ def _segments(
         if first == len(ranks):
             break
         near = range(first, max(last, first + 1))
-        starts.append(min(near if needed <= budget else near[::-1], key=ranks.__getitem__))
+        # Among equals, the last one to be dropped is as short as can be, and others as long.
+        starts.append(min(near if needed <= budget else reversed(near), key=ranks.__getitem__))
+        # Where the budget is too small, the rest still gets segments of some use.
         budget = max(budget - ranks[starts[-1]][0], 2 * typical)
     return starts
 

@@ -212,6 +212,7 @@ class Recorder:
                 tensors = [*operands, *self._add_node(form, operands, views)]
                 results = [None if place is None else tensors[place] for place in returned]
                 return tuple(results) if type(form.returned) is tuple else results[0]
+            # As `_add_node`, in half of its time, for nine calls in ten.
             ins: Any = list(zip(values, views))  # noqa: B905  `strict` doubles its time
             if None in values:
                 for index, value in enumerate(values):

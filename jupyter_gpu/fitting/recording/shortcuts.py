@@ -31,7 +31,9 @@ class Usual(NamedTuple):
     form: Form
     grows: bool  # whether it is recorded even if no operand is pending
     views: list[View]  # of its operands
-    returned: list[int | None] | None  # places among its operands, followed by its new results
+    # None if it returns just one new tensor. Otherwise each result's place in a list of the
+    # operands and then the new tensors, with None for a result that is None.
+    returned: list[int | None] | None
 
 
 class Shortcuts:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch import Tensor, nn
 
 from jupyter_gpu.fitting import layers
 from jupyter_gpu.fitting.recording import frozen
-from jupyter_gpu.fitting.utils import cards, errors, internals
+from jupyter_gpu.fitting.utils import cards, errors, internals, stand_ins
 from jupyter_gpu.fitting.utils.logs import log
 from jupyter_gpu.fitting.utils.pytree import tensors_in
 
+_MOST_KINDS = 256  # of calls of one Function or module
 # By the user's Function, the positions of the arguments that have the samples.
 BY_THE_USER: weakref.WeakKeyDictionary[type, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
@@ -46,7 +48,8 @@ class DeclaredCalls:
         self._say = say
         self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, layers.RowWise | None]]
         self._known = weakref.WeakKeyDictionary()
-        self._in_use: list[layers.RowWise] = []  # a recorded call may outlive its module
+        # A recorded call may outlive its module, and its entry above.
+        self._latest: deque[layers.RowWise] = deque(maxlen=16 * _MOST_KINDS)
         self._doubted: set[type] = set()
 
     def call(self, real: Any, owner: Any, positions: tuple[int, ...], args: Any) -> Any:
@@ -57,7 +60,7 @@ class DeclaredCalls:
         if is_a_module and any(any(internals.hooks_of(m)) for m in [*owner.modules()][1:]):
             return None  # they would be called for each micro-batch
         given = {position: x for position, x in enumerate(args) if isinstance(x, Tensor)}
-        inputs = [*given.values(), *(_tensors_of(owner) if is_a_module else ())]
+        inputs = [*given.values(), *(stand_ins.tensors_of(owner) if is_a_module else ())]
         lengths = {p: len(x) for p, x in given.items() if p in positions and x.dim()}
         rows = max(lengths.values(), default=0)
         # One row is broadcast over the samples.
@@ -69,16 +72,25 @@ class DeclaredCalls:
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         try:
             shapes = tuple(map(_kind_of, inputs, is_cut))
-            key = is_a_module and owner.training, _frozen(blank), *given, shapes, autocast
+            key = (
+                is_a_module and stand_ins.state_of(owner),
+                _frozen(blank),
+                *given,
+                shapes,
+                autocast,
+            )
         except TypeError:  # an argument that may change before the operator runs
             return None
         known = self._known.setdefault(owner, {})
         if key not in known:
-            new = layers.RowWise(_bound(real, owner, blank, list(given)), is_cut, autocast)
+            if len(known) > _MOST_KINDS:  # as where a number among the arguments has a schedule
+                known.clear()
+            function = _bound(real, owner, blank, list(given))
+            new = layers.RowWise(function, is_cut, autocast, may_overwrite=owner not in BY_THE_USER)
             known[key] = new if self._passes(new, inputs, owner) else None
-            self._in_use.append(new)
+            self._latest.append(new)
         call = known[key]
-        return call and call(inputs)
+        return None if call is None else call(inputs)
 
     def _passes(self, call: layers.RowWise, inputs: list[Tensor], owner: Any) -> bool:
         shared = [x for x, is_cut in zip(inputs, call.is_cut, strict=True) if not is_cut]
@@ -104,39 +116,19 @@ def _frozen(arguments: list[Any]) -> Hashable:
 
 
 def _kind_of(tensor: Tensor, is_cut: bool) -> Hashable:
-    return tensor.shape[is_cut:], tensor.stride(), is_cut, tensor.dtype, tensor.requires_grad
+    shape = tensor.shape[1:] if is_cut else tensor.shape
+    return shape, tensor.stride(), is_cut, tensor.dtype, tensor.device, tensor.requires_grad
 
 
 def _bound(real: Any, owner: Any, blank: list[Any], slots: list[int]) -> Callable[..., Any]:
     """A function of the call's tensors alone. A module is taken as it is now."""
-    if isinstance(owner, nn.Module):
-        owner = _with_tensors(owner, itertools.repeat(...))
+    if is_a_module := isinstance(owner, nn.Module):
+        owner = stand_ins.with_tensors(owner, itertools.repeat("held by each call"))
 
     def function(inputs: list[Tensor]) -> Any:
         args, rest = list(blank), iter(inputs)
         for position in slots:
             args[position] = next(rest)
-        return real(_with_tensors(owner, rest) if isinstance(owner, nn.Module) else owner, *args)
+        return real(stand_ins.with_tensors(owner, rest) if is_a_module else owner, *args)
 
     return function
-
-
-def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
-    for key in internals.TENSOR_KEYS:
-        yield from (tensor for tensor in vars(module)[key].values() if tensor is not None)
-    for child in vars(module)[internals.CHILDREN_KEY].values():
-        yield from () if child is None else _tensors_of(child)
-
-
-def _with_tensors(module: nn.Module, tensors: Iterator[Any]) -> nn.Module:
-    """A shallow copy that has those, in the order of `_tensors_of`."""
-    copy = object.__new__(type(module))
-    own = vars(copy)
-    own.update(vars(module))
-    for key in internals.TENSOR_KEYS:
-        own[key] = {name: x if x is None else next(tensors) for name, x in own[key].items()}
-    children = own[internals.CHILDREN_KEY].items()
-    own[internals.CHILDREN_KEY] = {
-        name: child if child is None else _with_tensors(child, tensors) for name, child in children
-    }
-    return copy

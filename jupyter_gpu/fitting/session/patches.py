@@ -235,7 +235,8 @@ def _attention(real: Any) -> Any:
         if session.is_recording and session.step and args:
             session.step.has_samples(args[0].size(0))
         call = layers.Attention.with_dropout(*args, **kwargs)
-        if call is None:
+        # To set the generator's offset gives cuDNN's RNNs a new seed for their own dropout.
+        if call is None or (session.options.exact and session.has_rnns_with_dropout()):
             return real(*args, **kwargs)
         with session.pager.around_kernel(()):
             is_exact = call.has_the_plain_masks()

@@ -67,7 +67,7 @@ class Session:
         self.graphs = Graphs()
         self.draws = Draws()
         self.declared = DeclaredCalls(self.pager.around_kernel, journal.say)
-        self.row_wise: dict[type, tuple[int, ...]] = {}  # what libraries have that is known to be
+        self.row_wise: dict[type, tuple[int, ...]] = {}  # the libraries' own, as in `declared.py`
         self.footprint = Footprint(journal, self.models)
         self.leftovers = Leftovers(journal.say)
         self.phase = Phase.OFF
@@ -154,6 +154,10 @@ class Session:
         """Whether one model's notice may soon be followed by another's, of other dropout masks."""
         are_several = len(self.models) > 1 and not self.options.exact
         return are_several and any(map(models.drops_out_in_a_kernel, self.models))
+
+    def has_rnns_with_dropout(self) -> bool:
+        modules = (module for model in self.models for module in model.modules())
+        return any(isinstance(module, nn.RNNBase) and module.dropout for module in modules)
 
     def _phase_for(self, step: Step, calls_first_model: bool) -> Phase:
         if cards.is_capturing() and not self.holds_data_back:

@@ -41,6 +41,7 @@ hooks_of = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
 no_torch_function = _C.DisableTorchFunction
+ATTENTION_FLAGS = threading.RLock()  # they are the process's, and DataParallel has threads
 RNN_FUNCTIONS = torch._VF  # where `nn.LSTM` and its like look theirs up
 FUNCTION_CONTEXT = torch.autograd.function.BackwardCFunction  # the base of each `ctx`
 # As `as_strided`, but with no look at the storage's size, and an offset from the tensor's own.
@@ -608,15 +609,16 @@ def run_kernel(operator: Any, device: torch.device, /, *args: Any, **kwargs: Any
 
 def attention_backend(*args: Any, without_cudnn: bool = False, **options: Any) -> int:
     """The `SDPBackend` that `scaled_dot_product_attention` would choose. -1 if there is none."""
-    has_cudnn = _C._get_cudnn_sdp_enabled()
-    try:
-        _C._set_sdp_use_cudnn(has_cudnn and not without_cudnn)
-        with no_modes():
-            return int(torch._fused_sdp_choice(*args, **options))
-    except RuntimeError:
-        return -1
-    finally:
-        _C._set_sdp_use_cudnn(has_cudnn)
+    with ATTENTION_FLAGS:
+        has_cudnn = _C._get_cudnn_sdp_enabled()
+        try:
+            _C._set_sdp_use_cudnn(has_cudnn and not without_cudnn)
+            with no_modes():
+                return int(torch._fused_sdp_choice(*args, **options))
+        except RuntimeError:
+            return -1
+        finally:
+            _C._set_sdp_use_cudnn(has_cudnn)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -64,6 +65,10 @@ class RngState:
     def restore(self) -> None:
         for source, state in zip(self.sources, self._states, strict=True):
             _set_state(source, state)
+
+    def any_has_drawn(self) -> bool:
+        pairs = zip(self.sources, self._states, strict=True)
+        return any(pickle.dumps(_state(source)) != pickle.dumps(state) for source, state in pairs)
 
     def torch_has_drawn(self) -> bool:
         """To set a generator that has not would give cuDNN's RNNs a new seed."""

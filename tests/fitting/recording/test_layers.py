@@ -158,6 +158,8 @@ class Speech(Job):
         if self.form == "tuples":
             frames, lengths = tuple(frames.tolist()), tuple(lengths.tolist())
         losses = F.ctc_loss(log_probs, labels, frames, lengths, zero_infinity=True, **self.options)
+        if self.form == "rows":
+            frames -= 1
         return losses.square().mean() / 1e4
 
 

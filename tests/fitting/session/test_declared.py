@@ -1,6 +1,7 @@
 """Functions with native kernels that are said to keep samples apart, and transformers' experts."""
 
 import gc
+import random
 import weakref
 
 import pytest
@@ -45,7 +46,7 @@ def net_with(function, run=lambda call, x: call(x)):
         def __init__(self):
             super().__init__()
             self.weight = nn.Parameter(torch.rand(WIDTH) + 0.5)
-            self.register_buffer("state", torch.zeros(3))
+            self.state = nn.Parameter(torch.zeros(3), requires_grad=False)
 
         def forward(self, x):
             return run(lambda x: function.apply(x, self.weight, 1.5, self.state), x)
@@ -89,6 +90,8 @@ def test_one_that_is_not_declared_runs_once_on_the_whole_batch():
     [
         ({"work": lambda x: x - x.mean(0)}, "depends on the batch"),
         ({"work": lambda x: x / len(x)}, "depends on the batch"),
+        ({"work": lambda x: x / x.abs().max()}, "depends on the batch"),
+        ({"work": lambda x: x * (1 + random.random())}, "draws random numbers"),
         ({"work": lambda x: x + torch.rand_like(x)}, "draws random numbers"),
         ({"more": lambda state: state.add_(1)}, "changes an input in place"),
         ({"work": lambda x: x.view(32, 64, WIDTH).clone()}, "fails on made-up samples"),
@@ -96,43 +99,102 @@ def test_one_that_is_not_declared_runs_once_on_the_whole_batch():
 )
 def test_a_false_claim_is_told_and_changes_nothing(capsys, options, why):
     function = native(**options)
+    random.seed(0)
     plain = Job(net_with(function)).run(2)
+    random.seed(0)
     jupyter_gpu.keeps_samples_apart(function, 0)
     with jupyter_gpu.fitbatch(micro_batch=8):
         job = Job(net_with(function)).run(2)
     (notice,) = [line for line in harness.notices(capsys.readouterr().err) if "Scaled" in line]
     assert why in notice and job.distance(plain) < ROUNDING
-    assert apart(flat(job.model.buffers()), flat(plain.model.buffers())) == 0
 
 
-def test_a_kernel_may_write_over_its_operands_and_leave_a_weight_without_a_gradient():
-    class Rotated(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, a, b, turn, unused):
-            ctx.save_for_backward(turn)
-            return a.data.mul_(turn).clone(), b.data.mul_(turn).clone().transpose(1, 2)
-
-        @staticmethod
-        def backward(ctx, of_a, of_b):
-            (turn,) = ctx.saved_tensors
-            return of_a.mul_(turn), of_b.transpose(1, 2).mul_(turn), None, None
+def run_twice(function, positions, call):
+    """Whether it was split. Its result must be the plain one in any case."""
 
     class Layer(nn.Module):
         def __init__(self):
             super().__init__()
-            self.unused = nn.Parameter(torch.ones(2))
+            self.p, self.q = (nn.Parameter(torch.rand(WIDTH)) for _ in range(2))
             self.register_buffer("turn", torch.rand(1, 64, WIDTH))
 
         def forward(self, x):
-            a, b = Rotated.apply(x.sin(), x.cos(), self.turn, self.unused)
-            return a * b.transpose(1, 2)
+            return call(self, x)
 
     plain, job = Job(lambda: Net(Layer)).run(), Job(lambda: Net(Layer))
-    jupyter_gpu.keeps_samples_apart(Rotated, 0, 1, 2)
+    jupyter_gpu.keeps_samples_apart(function, *positions)
     with jupyter_gpu.fitbatch(micro_batch=8), harness.kernels("gelu") as rows:
         job.run()
-    assert rows == [8] * 48 and job.distance(plain) < ROUNDING
-    assert job.model.blocks[0][1].unused.grad is None
+    assert job.distance(plain) < ROUNDING
+    return rows == [8] * 48
+
+
+def test_a_backward_may_write_over_its_seeds_and_one_row_is_shared():
+    class Rotated(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b, turn):
+            ctx.save_for_backward(turn)
+            return a * turn, (b * turn).transpose(1, 2)
+
+        @staticmethod
+        def backward(ctx, of_a, of_b):
+            (turn,) = ctx.saved_tensors
+            return of_a.mul_(turn), of_b.transpose(1, 2).mul_(turn), None
+
+    def call(layer, x):
+        a, b = Rotated.apply(x.sin(), x.cos(), layer.turn)
+        return a * b.transpose(1, 2)
+
+    assert run_twice(Rotated, (0, 1, 2), call)
+
+
+def test_a_backward_may_return_a_tensor_twice_and_the_caller_may_change_an_input_later():
+    class Added(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y, p, q):
+            return x + y + p + q
+
+        @staticmethod
+        def backward(ctx, seed):
+            total = seed.sum((0, 1))
+            return seed, seed, total, total
+
+    def call(layer, x):
+        return x.add_(Added.apply(x, x.clone().sin(), layer.p, layer.q))
+
+    assert run_twice(Added, (0, 1), call)
+
+
+def test_a_write_to_the_samples_is_kept():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, residual):
+            residual.add_(x)
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, seed):
+            return 2 * seed, None
+
+    def call(layer, x):
+        residual = x.detach().sin()
+        return (Fused.apply(x, residual) + residual).tanh()
+
+    run_twice(Fused, (0, 1), call)
+
+
+def test_a_weight_that_the_made_up_samples_do_not_reach_keeps_its_gradient():
+    class Routed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, choice, q):
+            ctx.choice = choice
+            return x + q * choice
+
+        @staticmethod
+        def backward(ctx, seed):
+            return seed, None, (seed * ctx.choice).sum((0, 1)) if ctx.choice.any() else None
+
+    run_twice(Routed, (0, 1), lambda layer, x: Routed.apply(x, (x > 0).long(), layer.q))
 
 
 @pytest.mark.parametrize(
@@ -191,3 +253,15 @@ def test_a_hook_within_the_experts_is_called_as_in_the_plain_cell():
     with jupyter_gpu.fitbatch(micro_batch=4):
         gradient_of(model)
     assert rows == [16 * 24 * 2]
+
+
+def test_a_change_to_the_experts_between_two_steps_counts():
+    def second_gradient(model):
+        gradient_of(model)
+        model.model.layers[0].mlp.experts.act_fn = nn.Tanh()
+        model.zero_grad()
+        return gradient_of(model)
+
+    with jupyter_gpu.fitbatch(micro_batch=4):
+        got = second_gradient(mixtral(None))
+    assert apart(got, second_gradient(mixtral(None))) < 1e-4
