@@ -33,6 +33,7 @@ SECTIONS = {
     "time": speed.steps,
     "recompute": speed.recomputation,
     "paging": lambda _: paging.costs(),
+    "weights": lambda settings: _late("weights").compare(settings.device),
     "savers": lambda _: savers.compare(),
     "memory": memory.peaks,
     "sizes": memory.sizes,

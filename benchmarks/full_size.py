@@ -136,7 +136,6 @@ def _measure(build: Callable[[], Job]) -> None:
         f"{size.micro_batches} micro-batches" if size.method == "split" else size.method,
         *(f"{step / baseline:.2f}×", f"{sum(ours) - STEPS * step:.1f} s", len(fit.report.ooms)),
     )
-    print(ours, fit.report, file=sys.stderr)  # DEBUG
 
 
 def compare(names: list[str] | None = None) -> None:

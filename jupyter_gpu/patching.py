@@ -78,15 +78,15 @@ class Patch:
     """A new value for an attribute of a class, a module or an object."""
 
     def __init__(self, owner: Any, name: str, new: Any) -> None:
-        self._owner, self._name, self._new = owner, name, new
+        self._owner, self.name, self._new = owner, name, new
         self._old = vars(owner).get(name, _MISSING)
 
     def apply(self) -> None:
-        setattr(self._owner, self._name, self._new)
+        setattr(self._owner, self.name, self._new)
 
     def take_back(self) -> None:
         """Safe to repeat. A value that was overwritten meanwhile stays."""
-        owner, name, old = self._owner, self._name, self._old
+        owner, name, old = self._owner, self.name, self._old
         if vars(owner).get(name) is self._new:
             delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
+from jupyter_gpu.advice.choosing import idle_cards
 from jupyter_gpu.advice.cooling import Cooling, parse_temperature
 from jupyter_gpu.advice.variables import Holder, find_holders
 from jupyter_gpu.fitting import Engine, Options, Report
@@ -27,7 +28,9 @@ class Fit:
     """What `fitbatch` returns."""
 
     def __init__(self, options: Options, max_temp: float | None) -> None:
-        self._engine = Engine(options, spill_guard=free_before_spilling, variables=_variables)
+        self._engine = Engine(
+            options, spill_guard=free_before_spilling, variables=_variables, idle_cards=idle_cards
+        )
         self._max_temp = max_temp
         self._cooling = ExitStack()
 

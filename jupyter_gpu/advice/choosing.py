@@ -14,9 +14,11 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from jupyter_gpu.monitor import torch_counters, visibility
+from jupyter_gpu.monitor import nvml, torch_counters, visibility
 from jupyter_gpu.monitor.readings import Gpu
+from jupyter_gpu.monitor.snapshot import read_gpus
 
+_EMPTY = 1 << 27  # bytes in use. A CUDA context takes more
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
@@ -97,6 +99,43 @@ def use(gpus: Sequence[Gpu], indices: Sequence[int] | None = None, count: int = 
     return Choice(tuple(o for o, _ in picks), tuple(o for o, contested in picks if contested))
 
 
+def idle_cards() -> list[int] | None:
+    """The indices in CUDA of the cards that nobody uses, or None if the driver does not tell."""
+    gpus = read_gpus()
+    return (
+        [gpu.cuda_index for gpu in gpus if gpu.cuda_index is not None and _is_idle(gpu)]
+        if gpus
+        else None
+    )
+
+
+def _is_idle(gpu: Gpu) -> bool:
+    """In doubt it is not. Some Windows desktops deny having a display."""
+    if gpu.display is not False or gpu.wddm or gpu.slices or gpu.error or gpu.memory_used is None:
+        return False
+    pids = {process.pid for process in nvml.processes().get(gpu.index) or ()}
+    # Within a container, others' processes show only by their memory.
+    is_unused = pids == {os.getpid()} or (not pids and gpu.memory_used < _EMPTY)
+    return is_unused and not _is_claimed_by_another(gpu)
+
+
+def _is_claimed_by_another(gpu: Gpu) -> bool:
+    ours = {Path(claim.lock_file) for claim in _state.claims}
+    try:
+        for path in set(_claims_folder().glob(f"{gpu.uuid}.*.lock")) - ours:
+            with FileLock(path, timeout=0):
+                pass
+    except Timeout:
+        return True
+    except (OSError, KeyError, NotImplementedError):
+        pass  # then nobody can have made a claim
+    return False
+
+
+def _claims_folder() -> Path:
+    return Path(tempfile.gettempdir(), f"jupyter_gpu-{getpass.getuser()}")
+
+
 def _candidates(gpus: Sequence[Gpu], granted: str | None) -> list[Candidate]:
     working = [gpu for gpu in gpus if gpu.uuid or not gpu.error]
     allowed = visibility.parse(granted, working)
@@ -156,7 +195,7 @@ def _claim(options: Sequence[Candidate]) -> tuple[Candidate, bool]:
         o.uuid: min(most // (4 * (o.free or 1)), 64) * (o.free is not None) for o in options
     }
     try:
-        folder = Path(tempfile.gettempdir(), f"jupyter_gpu-{getpass.getuser()}")
+        folder = _claims_folder()
         folder.mkdir(mode=0o700, exist_ok=True)
         for claims in itertools.count():
             for option in options:

@@ -14,7 +14,13 @@ again. A package uses only those on the floors below it, and only what their `__
 
 from jupyter_gpu.fitting.options import Options
 from jupyter_gpu.fitting.report import Report
-from jupyter_gpu.fitting.session import Engine, Remembered, is_running, keeps_samples_apart
+from jupyter_gpu.fitting.session import (
+    Engine,
+    Remembered,
+    is_running,
+    keep_weights,
+    keeps_samples_apart,
+)
 from jupyter_gpu.fitting.steps import note_failure
 
 __all__ = [
@@ -23,6 +29,7 @@ __all__ = [
     "Remembered",
     "Report",
     "is_running",
+    "keep_weights",
     "keeps_samples_apart",
     "note_failure",
 ]

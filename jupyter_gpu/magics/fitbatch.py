@@ -15,6 +15,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from jupyter_gpu.advice import freeing
+from jupyter_gpu.advice.choosing import idle_cards
 from jupyter_gpu.advice.ram_guard import ForcedStop, RamGuard
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
@@ -64,6 +65,7 @@ def install(extension: Extension) -> None:
     line_magic.__doc__ = _LINE_MANUAL
     extension.add_line_magic("fitbatch", line_magic)
     extension.on("post_run_cell", _note_failure)
+    extension.on("post_run_cell", _keep_weights)
     settings = extension.settings
     settings.check_fitbatch = _parser(extension, "%fitbatch on").parse
     settings.observe(lambda _: magics.follow_settings(), "fitbatch")
@@ -80,6 +82,12 @@ def _note_failure(result: Any) -> None:
         from jupyter_gpu.fitting import note_failure
 
         note_failure(error)
+
+
+def _keep_weights(_: Any) -> None:
+    """The cell may have left room for weights that had none."""
+    if (engine := sys.modules.get("jupyter_gpu.fitting")) and not inside_a_cell():
+        engine.keep_weights()
 
 
 def _parser(extension: Extension, prog: str = "%%fitbatch") -> Parser:
@@ -200,6 +208,7 @@ class _Magics:
                 spill_guard=free_before_spilling,
                 variables=lambda in_use: freeing.holders(shell, in_use),
                 say=extension.notes.say,
+                idle_cards=idle_cards,
             )
         engine.retry_from(shell.user_ns, own_names=True)
         extension.notes.expect()

@@ -359,7 +359,8 @@ class Runner:
     """Pays once, before forking, for what every run would otherwise import or build."""
 
     def __init__(self, folder: str, on_a_gpu: bool = False) -> None:
-        os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES="0" if CARD or on_a_gpu else "")
+        count = int(os.environ.get("CARD_COUNT", 1)) if CARD or on_a_gpu else 0
+        os.environ.update(IPYTHONDIR=folder, CUDA_VISIBLE_DEVICES=",".join(map(str, range(count))))
         if on_a_gpu:  # a fork can use CUDA only if this process has never asked it anything
             os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1")
         os.environ.update(KERAS_BACKEND="torch", KERAS_HOME=folder)

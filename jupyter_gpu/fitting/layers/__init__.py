@@ -13,7 +13,7 @@ by_sample.py    the operator
 from jupyter_gpu.fitting.layers.attention import Attention
 from jupyter_gpu.fitting.layers.batch_norm import batch_norm_in_groups
 from jupyter_gpu.fitting.layers.by_sample import are_plain
-from jupyter_gpu.fitting.layers.ctc import ctc_loss
+from jupyter_gpu.fitting.layers.ctc import ctc_loss, with_lengths_in_lists
 from jupyter_gpu.fitting.layers.draws import Draws
 from jupyter_gpu.fitting.layers.recurrent import RNNS, Recurrent, cudnn_rnn_backward
 from jupyter_gpu.fitting.layers.row_wise import NotRowWise, RowWise
@@ -31,4 +31,5 @@ __all__ = [
     "ctc_loss",
     "cudnn_rnn_backward",
     "scattered",
+    "with_lengths_in_lists",
 ]

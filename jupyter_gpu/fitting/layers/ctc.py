@@ -51,6 +51,14 @@ def ctc_loss(
     return losses if reduction == _NONE else losses.sum()
 
 
+def with_lengths_in_lists(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """As PyTorch makes them, except under a mode. There it divides by lengths on another device."""
+    lengths = args[2:4]
+    if not all(isinstance(x, Tensor) and x.dtype in (torch.int32, torch.int64) for x in lengths):
+        return args
+    return *args[:2], *(x.flatten().tolist() for x in lengths), *args[4:]
+
+
 def _run(inputs: list[Tensor], blank: int, zero_infinity: bool) -> list[Tensor]:
     return [torch.ops.aten.ctc_loss.Tensor(*inputs, blank, _NONE, zero_infinity)]
 

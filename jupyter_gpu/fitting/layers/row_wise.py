@@ -18,7 +18,8 @@ from torch import Tensor
 
 from jupyter_gpu.fitting.layers.by_sample import KERNELS, SHARED, Kernel, Layer
 from jupyter_gpu.fitting.programs import View
-from jupyter_gpu.fitting.utils import internals, rng
+from jupyter_gpu.fitting.utils import graph, internals, rng
+from jupyter_gpu.fitting.utils.errors import FitbatchError
 
 _TOLERANCE = 0.03  # wide enough for kernels in 16 bits, which differ with the number of rows
 _WORTH_COPYING = 1 << 20  # bytes of a Parameter. One that is larger is taken to hold no state
@@ -47,7 +48,7 @@ class RowWise:
     function: Callable[[list[Tensor]], Any]
     is_cut: list[bool]  # whether each input has the samples, along its first dimension
     autocast: torch.dtype | None
-    may_overwrite: bool  # whether it is known that nobody reads its inputs afterwards
+    is_trusted: bool  # a library's, which is known to write only to inputs that nobody reads again
     number: int = field(default_factory=_numbers.__next__)
     # What `try_out` finds:
     is_a_tuple: bool = False
@@ -80,7 +81,13 @@ class RowWise:
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         """On copies, since such kernels save memory by writing over their rows and their seeds."""
-        return self._run_on(self._with_copied_rows(inputs))
+        results = self._run_on(self._with_copied_rows(inputs))
+        if [x.shape[1:] for x in results] != [layout.size[1:] for layout in self.layouts]:
+            raise FitbatchError(
+                "The shape of a Function's result depends on its samples' values, so it must not "
+                "be given to keeps_samples_apart."
+            )
+        return results
 
     def _run_on(self, inputs: list[Tensor]) -> list[Tensor]:
         device = self._rows_among(inputs)[0].device.type
@@ -98,14 +105,14 @@ class RowWise:
         return results
 
     def try_out(self, inputs: list[Tensor]) -> None:
-        """For real. Of the inputs that are cut, only the shapes are read."""
+        """For real. Of the floating-point inputs that are cut, only the shapes are read."""
         device = self._rows_among(inputs)[0].device
         generator = torch.Generator(device).manual_seed(0)
         before = rng.RngState(rng.generators([device]))
         wanted = [x.requires_grad for x in inputs]
         with internals.with_autograd():
             pairs = zip(inputs, self.is_cut, strict=True)
-            made_up = [_made_up(x, generator) if is_cut else x for x, is_cut in pairs]
+            made_up = [self._made_up(x, generator) if is_cut else x for x, is_cut in pairs]
             try:
                 both, second = (self._trial(made_up, wanted, first) for first in (0, 1))
             finally:
@@ -128,7 +135,7 @@ class RowWise:
             for x, is_cut, is_wanted in zip(made_up, self.is_cut, wanted, strict=True)
         ]
         pairs = zip(leaves, made_up, strict=True)
-        given = [leaf if _is_a_large_weight(x) else leaf.clone() for leaf, x in pairs]
+        given = [leaf if self._is_left_uncopied(x) else leaf.clone() for leaf, x in pairs]
         sizes = []
 
         def count(saved: Tensor) -> Tensor:
@@ -137,7 +144,7 @@ class RowWise:
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
             results = self._run_on(given)
-        if not (self.may_overwrite or all(map(torch.equal, given, leaves))):
+        if not (self.is_trusted or all(map(torch.equal, given, leaves))):
             raise NotRowWise("it changes an input in place")
         if any(result.shape[:1] != (2 - first,) for result in results):
             raise NotRowWise("a result does not have the samples along its first dimension")
@@ -149,24 +156,26 @@ class RowWise:
         seeds = [root.detach().cos() for root in roots]
         trained = [*itertools.compress(leaves, wanted)]
         gradients = torch.autograd.grad(roots, trained, seeds, allow_unused=True)
+        if {*map(id, graph.leaves_of(roots))} - {*map(id, trained)}:
+            raise NotRowWise("it uses a weight that is not among its arguments")
         if any(gradient is None for gradient in gradients):  # which may depend on the values
             raise NotRowWise("it leaves an input without a gradient")
         of_rows = itertools.compress(gradients, itertools.compress(self.is_cut, wanted))
         return _Trial(kept, list(of_rows), sum(sizes))
 
+    def _is_left_uncopied(self, x: Tensor) -> bool:
+        is_a_weight = isinstance(x, torch.nn.Parameter) or (self.is_trusted and x.grad_fn)
+        return bool(is_a_weight and x.nbytes > _WORTH_COPYING)
 
-def _is_a_large_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) and tensor.nbytes > _WORTH_COPYING
-
-
-def _made_up(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Two samples. An integer may be an index, for which only 0 is sure to be valid."""
-    size, stride, _, dtype = View.of(like).resized((2, *like.shape[1:]))
-    rows = torch.empty_strided(size, stride, dtype=dtype, device=like.device)
-    if not like.is_floating_point():
-        return rows.zero_()
-    rows.uniform_(generator=generator)[1].mul_(0.3)  # so that a scale for the whole batch shows
-    return rows
+    def _made_up(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        """Two samples."""
+        size, stride, _, dtype = View.of(like).resized((2, *like.shape[1:]))
+        rows = torch.empty_strided(size, stride, dtype=dtype, device=like.device)
+        if like.is_floating_point():
+            rows.uniform_(generator=generator)[1].mul_(0.3)  # so that a scale for both shows
+            return rows
+        # Labels and lengths cannot be made up. An index of 0 is valid, and needs no computing.
+        return rows.zero_() if self.is_trusted else rows.copy_(like[:2])
 
 
 def _is_its_second_row(both: Tensor, alone: Tensor) -> bool:

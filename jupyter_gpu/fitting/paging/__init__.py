@@ -36,14 +36,18 @@ from jupyter_gpu.fitting.paging.optimizers import (
     one_weight_at_a_time,
     step_will_run_out,
 )
-from jupyter_gpu.fitting.paging.pager import Pager
+from jupyter_gpu.fitting.paging.pager import Pager, Whereabouts, is_lingering
+from jupyter_gpu.fitting.paging.places import IdleCards
 from jupyter_gpu.fitting.paging.store import Tier
 
 __all__ = [
     "USUAL_OPTIMIZERS",
+    "IdleCards",
     "Pager",
     "PagingMode",
     "Tier",
+    "Whereabouts",
+    "is_lingering",
     "one_weight_at_a_time",
     "step_will_run_out",
 ]

@@ -46,6 +46,7 @@ class Buffers:
         self._pinned: set[_Block] = set()
         self._returned: list[_Block] = []  # unsorted, since a storage may die at any line
         self._spare: dict[torch.device, list[_Block]] = defaultdict(list)  # the smallest first
+        self._lent: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._pinned_bytes = 0
         self._lent_bytes = 0
         self._most_lent = 0
@@ -54,8 +55,8 @@ class Buffers:
     def take(self, size: int, card: torch.device | None) -> Storage | None:
         """Exactly `size` bytes, pinned for that card if they can be. None if there is no room."""
         try:
-            if card is not None and (block := self._reuse(size, card) or self._pin(size, card)):
-                return self._lend(block, size)
+            if card is not None and (pinned := self.take_pinned(size, card)) is not None:
+                return pinned
             if not host.has_room(size):
                 self.release_spare()
                 if not host.has_room(size):
@@ -63,6 +64,16 @@ class Buffers:
             return _storage_on(np.empty(size, np.uint8))
         except (MemoryError, OSError):  # a limit that the figures of free memory do not show
             return None
+
+    def take_pinned(self, size: int, card: torch.device) -> Storage | None:
+        try:
+            block = self._reuse(size, card) or self._pin(size, card)
+        except OSError:
+            return None
+        return self._lend(block, size) if block else None
+
+    def is_pinned(self, storage: Storage) -> bool:
+        return storage in self._lent
 
     def _sort_returned(self) -> None:
         while self._returned:
@@ -103,7 +114,9 @@ class Buffers:
         weakref.finalize(array, self._returned.append, block).atexit = False
         self._lent_bytes += len(block)
         self._most_lent = max(self._most_lent, self._lent_bytes)
-        return _storage_on(array)
+        storage = _storage_on(array)
+        self._lent.add(storage)
+        return storage
 
     def release_spare(self) -> None:
         """Returns the blocks that no storage uses to the system."""
@@ -117,6 +130,7 @@ class Buffers:
         """A block that a storage still uses is ordinary memory from now on, and goes with it."""
         self._unpin(list(self._pinned))
         self._returned.clear()
+        self._lent.clear()
         self._spare.clear()
         self._lent_bytes = 0
 

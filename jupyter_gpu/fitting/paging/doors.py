@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ import torch.utils.dlpack
 from torch import Tensor
 
 from jupyter_gpu.fitting.paging.mode import PagingMode
-from jupyter_gpu.fitting.paging.store import Page, Tier
+from jupyter_gpu.fitting.paging.store import STATE, WEIGHTS, Page
 from jupyter_gpu.fitting.utils import host, internals, pytree
 from jupyter_gpu.fitting.utils.errors import operator_in
 from jupyter_gpu.patching import Patch
@@ -40,6 +42,7 @@ class Doors:
         self._mode = mode
         self._pointed_at: list[Page] = []
         self._patches: list[Patch] = []
+        self._homes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def open(self) -> None:
         wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
@@ -50,6 +53,7 @@ class Doors:
             (torch.utils.dlpack, "to_dlpack", self._sharing),
             (Tensor, "untyped_storage", self._showing_the_storage),
             (Tensor, "__reduce_ex__", self._pickling),
+            (torch.serialization, "location_tag", self._naming_the_device),
             *((owner, name, self._backward) for owner, name in internals.function_backwards()),
         ]
         for owner, name, wrap in wrappers:
@@ -60,15 +64,35 @@ class Doors:
 
     def open_constructors(self) -> None:
         """These allocate past the mode. Compilers know them by identity, so it takes an OOM."""
-        for owner, name in _CONSTRUCTORS:
+        for owner, name in () if self._has("tensor") else _CONSTRUCTORS:
             real = getattr(owner, name)
             self._patch(owner, name, functools.wraps(real)(self._allocating(real)))
 
     def open_numbers(self) -> None:
         """`torch.tensor([loss])` reads its entries with all modes off. A scalar is never away."""
+        if self._has("__float__"):
+            return
         for name in ("__float__", "__int__", "__index__", "__bool__", "__complex__"):
             real = getattr(Tensor, name)
             self._patch(Tensor, name, functools.wraps(real)(self._copying(real)))
+
+    def open_writers(self) -> None:
+        """Once a file may be a weight's place."""
+        library = sys.modules.get("safetensors.torch")
+        if library and not self._has("serialize_file"):
+            self._patch(library, "serialize_file", self._overwriting(library.serialize_file))
+
+    def _overwriting(self, real: Any) -> Any:
+        def serialize_file(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+            with suppress(FileNotFoundError), internals.no_modes(), self._mode.lock:
+                self._mode.store.leave_file(os.stat(filename))
+            return real(tensors, filename, *args, **kwargs)
+
+        return serialize_file
+
+    def _naming_the_device(self, real: Any) -> Any:
+        """A weight that is saved from its copy is loaded to the card, like the others."""
+        return lambda storage: self._homes.get(storage) or real(storage)
 
     def _allocating(self, real: Any) -> Any:
         def construct(*args: Any, **kwargs: Any) -> Any:
@@ -86,6 +110,9 @@ class Doors:
             internals.hidden_from_the_compiler(new)
         self._patches.append(Patch(owner, name, new))
         self._patches[-1].apply()
+
+    def _has(self, name: str) -> bool:
+        return any(patch.name == name for patch in self._patches)
 
     def close(self) -> None:
         while self._patches:
@@ -121,6 +148,8 @@ class Doors:
                 page.pins += 1
             for page in pages:
                 mode.insist_on(page)
+                if may_write and not mode.is_in_a_kernel:
+                    mode.store.forget_backing(page)
 
     @contextmanager
     def scope(self, tensors: Iterable[Tensor], may_write: bool = True) -> Iterator[None]:
@@ -184,15 +213,18 @@ class Doors:
         return method
 
     def _where_it_lies(self, tensor: Tensor) -> Tensor:
-        """An optimizer's state is saved all at once, so what is away is saved from there."""
+        """Weights and optimizer state are saved all at once, and so from where they wait."""
         mode = self._mode
         if self._serves_a_kernel():
             return tensor
         with internals.no_modes(), mode.lock:
             page = mode.page_of(internals.unwrapped(tensor)) if mode.is_on else None
-            if page and page.tier <= Tier.DUE_STATE and page.copy is not None:
+            is_saved_whole = page and (page.tier in STATE or page.tier in WEIGHTS)
+            if is_saved_whole and (values := mode.store.on_host(tensor)) is not None:
                 mode.store.wait()
-                return internals.alias(page.copy, tensor)
+                if page and page.tier in WEIGHTS:
+                    self._homes[internals.storage_of(values)] = str(tensor.device)
+                return values
         return tensor
 
     def _backward(self, real: Any) -> Any:

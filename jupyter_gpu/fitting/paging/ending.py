@@ -19,9 +19,32 @@ from torch.optim import Optimizer
 from jupyter_gpu.fitting.operators import is_for_a_subclass
 from jupyter_gpu.fitting.paging.mode import PagingMode
 from jupyter_gpu.fitting.paging.optimizers import state_of, weights_of
-from jupyter_gpu.fitting.paging.store import Page, Store, Tier
+from jupyter_gpu.fitting.paging.store import STATE, WEIGHTS, Page, Store, Tier
 from jupyter_gpu.fitting.utils import graph, heap, host, internals, modes
 from jupyter_gpu.fitting.utils.errors import is_oom
+
+
+def has_to_go_on(mode: PagingMode) -> bool:
+    """Brings weights back, and what is on a borrowed card. True if that has found no room.
+
+    A model on the CPU would be of no use to later cells, so its weights go on being paged.
+    """
+    store = mode.store
+    away = [page for page in store.away.values() if page.tier in WEIGHTS or _is_on_a_card(page)]
+    if away:
+        store.ahead.drop_all()
+        mode.room.look_again()
+    for card in {page.device for page in away}:
+        lacking = sum(page.size for page in away if page.device == card) - mode.room.free(card)
+        of_state = store.movable(card, Tier.DUE_STATE, first=Tier.IDLE_STATE)
+        if lacking > sum(page.size for page in of_state) * (not store.places.borrowed):
+            return True
+        store.evict(card, lacking, Tier.DUE_STATE, first=Tier.IDLE_STATE)
+    return not fetch_all(mode, away)
+
+
+def _is_on_a_card(page: Page) -> bool:
+    return page.copy is not None and page.copy.device.type == "cuda"
 
 
 def state_fits(mode: PagingMode, optimizer: Optimizer) -> bool:
@@ -46,7 +69,7 @@ def move_state_to_host(store: Store, optimizer: Optimizer) -> list[tuple[Tensor,
     moved = []
     for tensor in state_of(optimizer):
         page = store.find(internals.storage_of(tensor))
-        if page is not None and page.tier <= Tier.DUE_STATE:
+        if page is not None and page.tier in STATE:
             store.send_pageable(page)
             if page.copy is not None:
                 moved.append((tensor, tensor.device))

@@ -18,6 +18,7 @@ from jupyter_gpu.fitting.operators import (
     device_of,
     flat_tensors,
     is_for_a_subclass,
+    is_foreign,
     operator_of,
     results_in,
     view_without_data,
@@ -26,14 +27,19 @@ from jupyter_gpu.fitting.paging.compaction import compact
 from jupyter_gpu.fitting.paging.headroom import Headroom
 from jupyter_gpu.fitting.paging.room import Room, key_of
 from jupyter_gpu.fitting.paging.starts import Start
-from jupyter_gpu.fitting.paging.store import Page, Store, Tier
+from jupyter_gpu.fitting.paging.store import WEIGHTS, Page, Store, Tier
 from jupyter_gpu.fitting.paging.tiles import Oversized
+from jupyter_gpu.fitting.paging.weights import Weights
 from jupyter_gpu.fitting.utils import cards, errors, host, internals
 from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom, mark_unrecoverable
 
 _ADD = torch.ops.aten.add.Tensor
+_TO_COPY = torch.ops.aten._to_copy.default
+_PLACING = "copy", "normal", "uniform", "fill", "zero"  # which tell nothing of a model's use
 _CPU = torch.device("cpu")
 _RNG_STATE = 1 << 13  # bytes at most
+_WORTH_STREAMING = 1 << 16  # bytes of a weight
+_MOST_AHEAD = 2  # pages
 _LARGE = 1 << 20  # bytes, beside which asking the allocator takes little time
 
 
@@ -67,6 +73,8 @@ class PagingMode(internals.DispatchMode):
         super().__init__()
         self.store, self.lock, self.is_on = Store(), threading.RLock(), True
         self.room = Room(self.store)
+        self.weights = Weights(self.store, self.room)
+        self.moves_weights = self.is_in_a_step = False
         self.shortfall = 0  # the most bytes that have been lacking, since that was last reset
         self.headroom = Headroom(self.store, self.lock)
         self.adopts_older = self.evicts = True
@@ -75,7 +83,7 @@ class PagingMode(internals.DispatchMode):
         self.recent_peak = 0  # the same, within one model call
         self.local = _Pins()
         self.above: Above | None = None
-        self._on_oom = on_oom
+        self.on_oom = on_oom
         self._last_was_a_product = False
 
     @classmethod
@@ -180,14 +188,19 @@ class PagingMode(internals.DispatchMode):
                     pages.append(page)
                     page.pins += 1
             self.local.operator = pages
-            yield self.bring(pages, cards.current(), size)
+            card = cards.current()
+            is_streamed = card in self.store.streaming and self.store.weights_gone[card]
+            if not is_streamed:
+                with self.lock:
+                    self.weights.use([page for page in pages if page.tier in WEIGHTS])
+            yield not is_streamed and self.bring(pages, card, size)
         finally:
             self.local.operator = None
             self.unpin(pages)
 
     def note_oom(self, error: BaseException) -> None:
         """For one that has struck past the pager."""
-        self._on_oom(error)
+        self.on_oom(error)
 
     def wait_for_other_streams(self) -> None:
         """For work that was called on one stream and runs on another."""
@@ -210,9 +223,22 @@ class PagingMode(internals.DispatchMode):
                 tier = Tier.FIXED
             page = self.store.add(storage, tier if made or self.adopts_older else Tier.FIXED, made)
         is_weight = type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
-        if is_weight and page.tier is not Tier.FIXED:
-            self.store.place(page, Tier.FIXED)
+        if is_weight and page.tier not in WEIGHTS and not self.take_as_a_weight(page):
+            self.fix(page)
         return page
+
+    def take_as_a_weight(self, page: Page) -> bool:
+        """False for one that is not worth moving, or must not be."""
+        is_worth_it = page.device.type == "cuda" and page.nbytes >= _WORTH_STREAMING
+        if is_worth_it and self.moves_weights and page.tier in (Tier.MADE, Tier.OLDER):
+            self.store.place(page, Tier.IDLE_WEIGHT)
+        return page.tier in WEIGHTS
+
+    def fix(self, page: Page) -> None:
+        """It leaves no more, once it is here."""
+        if page.tier is not Tier.FIXED:
+            page.backing = None
+            self.store.place(page, Tier.FIXED)
 
     def _is_the_host(self, device: torch.device) -> bool:
         """Until CUDA starts, the CPU's tensors are the ones to page."""
@@ -220,7 +246,7 @@ class PagingMode(internals.DispatchMode):
 
     def _run(self, func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = flat_tensors((*args, *kwargs.values()) if kwargs else args)
-        store, pages = self.store, list[Page]()
+        store, pages, written = self.store, list[Page](), list[Page]()
         try:
             self.local.operator = pages
             with self.lock:
@@ -231,6 +257,8 @@ class PagingMode(internals.DispatchMode):
                         page.pins += 1
                 if operator.name == "set":  # the one operator that takes a storage
                     self._pin_storages(args, pages)
+                if store.has_weights and not operator.is_view:
+                    written = self._note_weights(operator, args, kwargs, pages)
             if operator.is_view and not (
                 store.away and any(page.copy is not None for page in pages)
             ):
@@ -241,10 +269,47 @@ class PagingMode(internals.DispatchMode):
                 return result
             if operator.is_view and _is_only_a_shape(func, operands):
                 return view_without_data(func, operator.bind(args, kwargs))
+            if func is _TO_COPY and store.away:
+                found = self._off_the_card(operator.bind(args, kwargs))
+                if found is not None:
+                    return found
             return self._run_until_it_fits(func, operator, args, kwargs, operands, pages)
         finally:
+            with self.lock if written else nullcontext():
+                for page in written:
+                    store.forget_backing(page)
             self.local.operator = None
             self.unpin(pages)
+
+    def _note_weights(
+        self, operator: Operator, args: Any, kwargs: Any, pages: list[Page]
+    ) -> list[Page]:
+        """Returns those that the operator may write to."""
+        written_pages = []
+        weights = [page for page in pages if page.tier in WEIGHTS]
+        # Neither of these schemas has to tell what is written.
+        may_write_any = is_foreign(operator.name) or "batch_norm" in operator.name
+        given = operator.bind(args, kwargs) if weights and operator.writes else {}
+        written = flat_tensors([given[name] for name in operator.writes if name in given])
+        keys = {id(internals.storage_of(x)) for x in written if host.is_array(x)}
+        for page in weights:
+            if operator.name not in _PLACING:
+                self.weights.read(page)
+            if may_write_any or page.key in keys:
+                written_pages.append(page)
+        return written_pages
+
+    def _off_the_card(self, options: dict[str, Any]) -> Tensor | None:
+        """`cpu()` of a tensor that is away needs no room on the card, as when a model is saved."""
+        source = options.pop("self")
+        if options.get("device") != _CPU or not (source.is_cuda and host.is_array(source)):
+            return None
+        with self.lock:
+            if (values := self.store.on_host(source)) is None:
+                return None
+            self.store.wait()
+            result: Tensor = _TO_COPY(values, **options | {"non_blocking": False})
+            return result
 
     def _pin_storages(self, args: Any, pages: list[Page]) -> None:
         for arg in args:
@@ -279,10 +344,11 @@ class PagingMode(internals.DispatchMode):
         if device in room.limits:
             key = key_of(func, args, kwargs, operands)
             need = room.need(key, lambda: _bytes(func, operator, args, kwargs)) if takes_room else 0
-        if not (self.evicts or any(page.copy is not None for page in pages)):
+        may_evict = self.evicts or (self.store.has_sent and self.store.has_weights_to_spare())
+        if not (may_evict or any(page.copy is not None for page in pages)):
             if device in room.limits and need > room.free(device):
                 raise errors.foreseen(need)
-            if self.store.sent:
+            if self.store.has_sent:
                 self.store.follow_stream(device)
             result = func(*args, **kwargs)
             self._note(operator, operands, pages, result, None)
@@ -296,6 +362,8 @@ class PagingMode(internals.DispatchMode):
                         forget(first)
                         return result
                     self.bring(pages, device, insist=True)  # only the allocator can tell for sure
+                if self.store.away and device.type == "cuda" and device in room.limits:
+                    self._look_ahead(device, need + room.margin(device, key), pages)
                 if start:
                     start.keep()
                 result = func(*args, **kwargs)
@@ -304,7 +372,7 @@ class PagingMode(internals.DispatchMode):
                     raise
                 if is_a_copy:
                     errors.tag(error, "ours")
-                has_freed = self._on_oom(error)
+                has_freed = self.on_oom(error)
                 first, failures, figures = first or error, failures + 1, Figures.of(error)
                 if operator.is_over_lists and operator.writes and len(args[0]) > 1:
                     raise mark_unrecoverable(error, f"{operator.name} may be half done.") from None
@@ -320,6 +388,7 @@ class PagingMode(internals.DispatchMode):
                 with self.lock:
                     self.headroom.keep(device)
                     free = room.ran_out(device, figures)
+                    self.weights.review(device)
                     needed = free + asked
                     room.failed(key, needed if free >= asked else asked, has_gaps=free >= asked)
                     need = max(2 * need * (failures > 1), need, needed)
@@ -347,11 +416,37 @@ class PagingMode(internals.DispatchMode):
 
     def _last_resort(self, device: torch.device, size: int) -> bool:
         """When nothing more can leave. Returns whether there is more room all the same."""
-        return self.headroom.give_up() or compact(self.store, device, size)
+        if self.headroom.give_up() or compact(self.store, device, size):
+            return True
+        return not (self.above and self.above.can_take_over) and self.weights.stream(device, size)
+
+    def _look_ahead(self, device: torch.device, need: int, operands: list[Page]) -> None:
+        """Sends for the page that is likely to be missed next, if it takes nothing's place."""
+        store, room = self.store, self.room
+        with self.lock:
+            if len(store.ahead.arriving) >= _MOST_AHEAD:
+                return
+            tiers = {page.tier for page in operands}
+            if tiers & WEIGHTS and store.weights_gone[device] and Tier.DUE_STATE not in tiers:
+                likely, spared = self.weights.upcoming(), Tier.STREAMED
+            elif Tier.DUE_STATE in tiers:  # it has left in the order of its use
+                likely = (page for page in store.away.values() if page.tier is Tier.DUE_STATE)
+                spared = Tier.IDLE_STATE
+            elif internals.in_backward():  # which goes through the activations from the last
+                likely = (page for page in reversed(store.away.values()) if page.tier is Tier.MADE)
+                spared, need = Tier.IDLE_STATE, need + room.largest
+            else:
+                return
+            page = next((each for each in likely if each.copy is not None), None)
+            if page is None or page.key in store.ahead.arriving or page.device != device:
+                return
+            store.evict(device, need + page.size - room.free(device), spared)
+            if need + page.size <= room.free(device):
+                store.fetch_ahead(page)
 
     def make_room(self, error: BaseException) -> bool:
         """After an OOM that no operator raised, as in `torch.tensor`. Whether anything left."""
-        self._on_oom(error)
+        self.on_oom(error)
         figures, card = Figures.of(error), cards.current()
         with internals.no_modes(), self.lock:
             self.store.sweep()
@@ -379,11 +474,11 @@ class PagingMode(internals.DispatchMode):
         """Fetches these pinned pages, with room for `need` more. False if that should not fit."""
         store, room = self.store, self.room
         with self.lock:
-            if store.sent:
+            if store.has_sent:
                 store.follow_stream(device)
             away = [page for page in dict.fromkeys(pages) if page.copy is not None]
             if device in room.limits:
-                need += sum(page.size for page in away if page.device == device)
+                need += sum(store.need_of(page) for page in away if page.device == device)
                 if need >= _LARGE or room.drifts:
                     room.recount(device)
                 store.evict(device, need + room.margin(device, key) - room.free(device), Tier.MADE)
@@ -403,7 +498,7 @@ class PagingMode(internals.DispatchMode):
             except RuntimeError as error:
                 if not is_oom(error):
                     raise
-                self._on_oom(error)
+                self.on_oom(error)
                 self.room.ran_out(page.device, Figures.of(error))
                 if self.store.evict(page.device, page.size):
                     continue
@@ -412,9 +507,10 @@ class PagingMode(internals.DispatchMode):
 
     def forbid_older(self) -> None:
         self.adopts_older = False
+        self.moves_weights &= any(self.store.weights_gone.values())  # then it is too late
         for page in list(self.store.pages.values()):
-            if page.tier is Tier.OLDER:
-                self.store.place(page, Tier.FIXED)
+            if page.tier is Tier.OLDER or (page.tier in WEIGHTS and not self.moves_weights):
+                self.fix(page)
 
     def _note(
         self,
@@ -431,7 +527,6 @@ class PagingMode(internals.DispatchMode):
             x.is_meta or host.is_array(x) for x in operands + results
         )
         unseen = unseen or (bool(pages) and cards.is_capturing())
-        moves_weight = operator.name == "_to_copy" and isinstance(operands[0], torch.nn.Parameter)
         with self.lock:
             for page in pages:
                 if (
@@ -441,11 +536,12 @@ class PagingMode(internals.DispatchMode):
                 ):
                     store.measure(page, storage.nbytes())
                 tier = Tier.IDLE_STATE if page.tier is Tier.DUE_STATE else page.tier
-                store.place(page, Tier.FIXED if unseen else tier)
+                self.fix(page) if unseen else store.place(page, tier)
             for tensor in results:
-                fixed = unseen or (moves_weight and tensor.device != operands[0].device)
-                new = self.page_of(tensor, Tier.FIXED if fixed else Tier.MADE, made=True)
+                new = self.page_of(tensor, Tier.FIXED if unseen else Tier.MADE, made=True)
                 if new and new not in pages:
+                    if operator.name == "_to_copy" and tensor.device != operands[0].device:
+                        self._note_arrival(new, operands[0])
                     made += new.size
                     self._count(new.device)
                     if (scope := self.local.scope) is not None:
@@ -453,6 +549,14 @@ class PagingMode(internals.DispatchMode):
                         scope.append(new)
             self.room.made(key, made)
         return made
+
+    def _note_arrival(self, page: Page, source: Tensor) -> None:
+        if self.moves_weights and source.is_cpu and page.nbytes >= _WORTH_STREAMING:
+            page.has_arrived = not self.is_in_a_step
+            if page.has_arrived and page.nbytes == source.nbytes:
+                page.origin = self.store.places.files.origin_of(source)
+        if isinstance(source, torch.nn.Parameter) and not self.take_as_a_weight(page):
+            self.fix(page)
 
     def _count(self, device: torch.device) -> None:
         made = self.store.held[device] - self.store.older[device]
@@ -477,9 +581,10 @@ class PagingMode(internals.DispatchMode):
                     for page in pages:
                         page.pins += 1
             free = room.free(card) if card in room.limits else 0
+            is_loading = self.moves_weights and card.type == "cuda" and not self.is_in_a_step
             try:
-                oversized = Oversized(store, func, given, room.need(key, lambda: 0))
-                result = oversized.run(free, self._on_oom)
+                oversized = Oversized(store, func, given, room.need(key, lambda: 0), is_loading)
+                result = oversized.run(free, self.on_oom)
                 room.made(key, oversized.need)
             except RuntimeError as error:
                 if is_oom(error):

@@ -6,12 +6,14 @@ import functools
 import gc
 import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -20,26 +22,51 @@ from jupyter_gpu.fitting.paging.doors import Doors
 from jupyter_gpu.fitting.paging.ending import (
     bring_back,
     fetch_all,
+    has_to_go_on,
     move_state_to_host,
     state_fits,
 )
 from jupyter_gpu.fitting.paging.mode import Above, PagingMode
 from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, state_of, weights_of
-from jupyter_gpu.fitting.paging.store import Tier
+from jupyter_gpu.fitting.paging.places import IdleCards, Places
+from jupyter_gpu.fitting.paging.store import IN_USE, WEIGHTS, Page, Tier
 from jupyter_gpu.fitting.paging.threads import Threads
 from jupyter_gpu.fitting.utils import graph, heap, host, internals, pytree
+from jupyter_gpu.fitting.utils.errors import FitbatchError
 from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.patching import Replaced, Undo
 
+_GIVING_WAY = 0.7  # of the streamed weights that are on the card, to a plan's activations
+
 _running: list[Pager] = []  # for the optimizers whose state is on the host
+_lingering: list[Pager] = []  # one at most, which has stopped with weights that have no room
 # Weights on a card whose gradients an earlier cell had to leave on the host.
 _gradients_on_host: Any = WeakIdKeyDictionary()
+
+
+class Whereabouts(NamedTuple):
+    """The bytes that are away, by the name of their place."""
+
+    weights_in_use: Counter[str]
+    idle_weights: Counter[str]
+    others: Counter[str]
+
+
+def is_lingering() -> bool:
+    return bool(_lingering)
 
 
 class Pager:
     """One for each run of a cell. It may be started and stopped any number of times."""
 
-    def __init__(self) -> None:
+    def __init__(self, moves_weights: bool = False, idle_cards: IdleCards = list) -> None:
+        """One that `moves_weights` may have to go on after `stop`, and the next one takes over."""
+        self._moves_weights = moves_weights
+        self._idle_cards = idle_cards
+        self.models: Iterable[nn.Module] = ()  # that the cell has called
+        self._met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._streamed = 0
+        self.on_put_away: Callable[[int], None] = lambda _: None  # as a weight first leaves
         self.mode: PagingMode | None = None
         self.has_run_out = False  # in this cell
         self.stranded = self.state_on_host = 0  # bytes that `stop` could not bring back
@@ -54,6 +81,33 @@ class Pager:
     def sent(self) -> int:
         """The bytes that have gone to the host so far."""
         return self._sent + (self.mode.store.sent if self.mode else 0)
+
+    @property
+    def streamed(self) -> int:
+        """The bytes of weights that have been fetched so far."""
+        return self._streamed + (self.mode.store.streamed if self.mode else 0)
+
+    @property
+    def has_weights_away(self) -> bool:
+        mode = self.mode or (_lingering[0].mode if _lingering else None)
+        return bool(mode and any(mode.store.weights_gone.values()))
+
+    def is_streaming(self, device: torch.device) -> bool:
+        return bool(self.mode and device in self.mode.store.streaming)
+
+    def room_for_weights(self, device: torch.device) -> dict[str, int]:
+        return (self.mode.store.places if self.mode else Places()).room_for_weights(device)
+
+    def whereabouts(self) -> Whereabouts:
+        found = Whereabouts(Counter(), Counter(), Counter())
+        if self.mode:
+            with self.mode.lock:
+                self.mode.store.sweep()
+                for page in self.mode.store.away.values():
+                    assert page.copy is not None
+                    kind = 0 if page.tier in IN_USE else 1 if page.tier in WEIGHTS else 2
+                    found[kind][self.mode.store.places.name_of(page.copy)] += page.nbytes
+        return found
 
     @property
     def has_pages_away(self) -> bool:
@@ -74,10 +128,16 @@ class Pager:
             self._close(self.mode)
 
     def start(self) -> None:
-        if self.mode is None:
-            mode = self.mode = PagingMode(self._ran_out)
-            self._doors, self._has_adopted = Doors(mode), False
+        if self.mode is None or _lingering:
             self._restore_torch_function = internals.torch_function_restorer()
+        if _lingering and self._moves_weights:
+            self._take_over(_lingering[0])
+        elif self.mode is None:
+            mode = self.mode = PagingMode(self._ran_out)
+            mode.moves_weights = self._moves_weights
+            self._listen_to(mode)
+            self._met.clear()
+            self._doors, self._has_adopted = Doors(mode), False
             _running.append(self)
             self._doors.open()
             self._threads = Threads(mode)
@@ -88,6 +148,56 @@ class Pager:
             self._take(
                 [(x, card) for x, card in gradients if x is not None and x.is_cpu], Tier.MADE
             )
+
+    def _listen_to(self, mode: PagingMode) -> None:
+        mode.on_oom, mode.store.on_put_away = self._ran_out, self.on_put_away
+        mode.store.places.find_idle_cards = self._idle_cards
+
+    def _take_over(self, last: Pager) -> None:
+        """The mode stays on throughout."""
+        mode, doors, threads = last.mode, last._doors, last._threads
+        assert mode
+        if last is not self:
+            last._sent, last._streamed = last.sent, last.streamed
+            self._sent -= mode.store.sent
+            self._streamed -= mode.store.streamed
+            self.mode, self._doors, self._threads = mode, doors, threads
+            _running[:] = [self if pager is last else pager for pager in _running]
+            last.mode = last._doors = last._threads = None
+        _lingering.clear()
+        self._listen_to(mode)
+        mode.store.places.look_again()
+        self.has_run_out, self._has_adopted = True, False
+        self._met.clear()
+
+    def note_weights(self, module: nn.Module, new: Tensor | None = None) -> None:
+        """As a module gets a new parameter, or once its own have been moved."""
+        weights = _own(module) if new is None else [new]
+        with internals.no_torch_function():
+            weights = [x for x in weights if x is not None and x.is_cuda and not is_lazy(x)]
+        if self.mode and self._doors and weights:
+            self.mode.store.places.files.look_again()
+            self._doors.open_writers()
+            with internals.no_modes(), self.mode.lock:
+                self._pages_of(module, weights)
+
+    def _pages_of(self, module: nn.Module, weights: Iterable[Tensor | None]) -> list[Page]:
+        """Of those that may be moved. cuDNN looks at an RNN's addresses past the mode."""
+        assert self.mode
+        tensors = heap.arrays(weights)
+        pages = [page for page in map(self.mode.page_of, tensors) if page]
+        if isinstance(module, nn.RNNBase):
+            for page in pages:
+                self.mode.fix(page)
+                self.mode.insist_on(page)
+        return list(filter(self.mode.take_as_a_weight, pages))
+
+    def _meet(self, model: nn.Module) -> None:
+        """Its weights are in use from now on, also those that it has not come to yet."""
+        assert self.mode
+        self._met.add(model)
+        pages = [page for each in model.modules() for page in self._pages_of(each, _own(each))]
+        self.mode.weights.use(pages)
 
     def put_under(self, above: Above) -> None:
         """Until it stops."""
@@ -101,6 +211,7 @@ class Pager:
         if self._doors and not self._has_adopted:
             self._has_adopted = True
             self._doors.open_constructors()
+            self._doors.open_writers()
             self.reach_running_threads()
             self._adopt()
         return has_freed
@@ -118,6 +229,7 @@ class Pager:
         self._optimizers.update(heap.optimizers(objects))
         if any(issubclass(type(x), torch.cuda.CUDAGraph) for x in objects):
             self.mode.forbid_older()  # it may have anything's address
+        modules = [x for x in objects if issubclass(type(x), nn.Module)]
         del objects
         with self.mode.lock:
             for optimizer in self._optimizers:
@@ -133,6 +245,10 @@ class Pager:
                     self.mode.page_of(tensor, Tier.OLDER if older else Tier.MADE)
             for tensor in tensors:
                 self.mode.page_of(tensor)
+            for module in modules if torch.cuda.is_initialized() else ():
+                self._pages_of(module, _own(module))
+            for model in list(self.models):
+                self._meet(model)
 
     def _mark(self, optimizer: Optimizer, tier: Tier) -> None:
         assert self.mode
@@ -146,16 +262,32 @@ class Pager:
             self._optimizers.add(optimizer)
             with internals.no_modes(), self.mode.lock:
                 self._mark(optimizer, Tier.DUE_STATE if begins else Tier.IDLE_STATE)
+                for weight in weights_of(optimizer) if self.mode.store.streamed else ():
+                    if page := self.mode.page_of(weight):  # its kernel may be one that we miss
+                        self.mode.store.forget_backing(page)
                 if not begins and self.mode.headroom.give_up():  # the kernels have been loaded
                     self.mode.room.look_again()
 
-    def note_call(self) -> None:
+    def note_call(self, model: nn.Module | None) -> None:
         """Before a model call, when no kernel is using an address that was taken earlier."""
         if self.mode and self._doors:
             self._doors.unpin()
-            with self.mode.lock:
+            self.mode.is_in_a_step = True
+            with internals.no_modes(), self.mode.lock:
                 self.mode.store.sweep()
                 self.mode.room.look_again()
+        if model is not None:
+            self.note_model(model)
+
+    def note_model(self, model: nn.Module) -> None:
+        if self.mode and self.has_run_out and model not in self._met:
+            with internals.no_modes(), self.mode.lock:
+                self._meet(model)
+
+    def note_loading(self) -> None:
+        """A model is being made or moved, so what comes to the card now may be its weights."""
+        if self.mode:
+            self.mode.is_in_a_step = False
 
     def fetch_idle(self) -> None:
         """Between two steps. If the last one left room for all that is away, that comes back.
@@ -166,7 +298,7 @@ class Pager:
             was_short, mode.was_short = mode.was_short, False
             if self.has_pages_away and mode.room.limits and not was_short:
                 with internals.no_modes(), mode.lock:
-                    fetch_all(mode, mode.store.away.values())
+                    fetch_all(mode, [p for p in mode.store.away.values() if p.tier not in WEIGHTS])
 
     def room(
         self, devices: Iterable[torch.device], without_state: bool, without_made: bool = False
@@ -179,11 +311,19 @@ class Pager:
             store.sweep()
             known = [device for device in devices if device in room.limits]
             tiers = [Tier.IDLE_STATE, Tier.DUE_STATE] * without_state + [Tier.MADE] * without_made
-            away = [page for page in store.pages.values() if page.tier in tiers]
-            return min(
-                (sum(p.size for p in away if p.device == d) - room.shortfall(d) for d in known),
-                default=None,
-            )
+            shares = dict.fromkeys(tiers, 1.0)
+            # Each micro-batch fetches the weights again, so few large ones are best.
+            of_weights = {
+                Tier.IDLE_WEIGHT: 1.0,
+                Tier.BACKED: _GIVING_WAY,
+                Tier.STREAMED: _GIVING_WAY,
+            }
+            spare = dict.fromkeys(known, 0.0)
+            for page in store.pages.values():
+                if page.device in spare:
+                    as_a_weight = of_weights.get(page.tier, 0) if page.copy is None else 0
+                    spare[page.device] += page.size * shares.get(page.tier, as_a_weight)
+            return min((int(spare[d]) - room.shortfall(d) for d in known), default=None)
 
     def standing_by(self) -> Replaced:
         """Within it, an operator that does not fit raises its OOM, and nothing leaves for it."""
@@ -193,6 +333,9 @@ class Pager:
         """Takes the mode off this thread, while nothing is away. Returns what puts it back."""
         mode = self.mode
         assert mode
+        with mode.lock:
+            for page in list(mode.store.pages.values()) if mode.store.streamed else ():
+                mode.store.forget_backing(page)
         internals.remove_dispatch_mode(mode)
 
         def put_back() -> None:
@@ -233,7 +376,7 @@ class Pager:
     def stop(self) -> None:
         """Safe to repeat. An interrupt has to wait until every tensor has its data."""
         interrupt = None
-        while self.mode:
+        while self.mode and self not in _lingering:
             try:
                 with held_back() if self.mode.store.away else nullcontext():
                     self._stop(self.mode)
@@ -243,8 +386,10 @@ class Pager:
             raise interrupt
 
     def _stop(self, mode: PagingMode) -> None:
-        internals.remove_dispatch_mode(mode)
         self._restore_torch_function()
+        if self._goes_on(mode):
+            return
+        internals.remove_dispatch_mode(mode)
         try:
             with internals.no_modes(), mode.lock:
                 mode.headroom.give_up()
@@ -254,15 +399,44 @@ class Pager:
                 finally:
                     stranded = bring_back(mode)
                     self.stranded += stranded
-                    mode.store.buffers.close()
+                    mode.store.ahead.close()
+                    mode.store.places.give_back()
                 if stranded:
                     self._note_stranded_gradients()
-                if mode.store.sent:
+                if mode.store.has_sent:
                     host.trim()
         except Exception:
             self._close(mode)
             raise
         self._close(mode)
+
+    def _goes_on(self, mode: PagingMode) -> bool:
+        assert self._doors
+        self._doors.unpin()
+        with internals.no_modes(), mode.lock:
+            mode.store.sweep()
+            if mode.moves_weights and any(
+                page.tier is Tier.MADE for page in mode.store.away.values()
+            ):
+                for tensor in heap.arrays():  # such as the weights of a copy, which none has used
+                    if isinstance(tensor, nn.Parameter):
+                        mode.page_of(tensor)
+            mode.weights.retire_all()
+            try:
+                goes_on = mode.moves_weights and has_to_go_on(mode)
+            except FitbatchError:  # a file has changed, which whoever reads that weight is told
+                goes_on = True
+            if goes_on:
+                mode.headroom.give_up()
+                mode.above, mode.on_oom, mode.is_in_a_step = None, lambda _: False, False
+                mode.store.on_put_away = lambda _: None
+                _lingering[:] = [self]
+                return True
+            for page in list(mode.store.pages.values()):
+                if page.tier in WEIGHTS:
+                    mode.fix(page)
+            mode.store.places.stop_borrowing()
+        return False
 
     def _leave_state_on_host(self, mode: PagingMode) -> None:
         if not mode.store.away:
@@ -291,7 +465,8 @@ class Pager:
         if self._threads:
             self._threads.close()
         _running[:] = [pager for pager in _running if pager is not self]
-        self._sent = self.sent
+        _lingering[:] = [pager for pager in _lingering if pager is not self]
+        self._sent, self._streamed = self.sent, self.streamed
         self._doors = self._threads = self.mode = None
 
     def take_state(self, optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:
@@ -316,6 +491,11 @@ class Pager:
                 tensor.data = made
 
 
+def _own(module: nn.Module) -> list[Tensor | None]:
+    """It may be half made."""
+    return [x for key in internals.TENSOR_KEYS for x in vars(module).get(key, {}).values()]
+
+
 def _step_from_host(optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:
     """Gives the optimizer a `step` that pages its state, also in a cell without the magic."""
     own, step = vars(optimizer).get("step"), optimizer.step
@@ -326,7 +506,8 @@ def _step_from_host(optimizer: Optimizer, moved: list[tuple[Tensor, torch.device
         outer = _running[-1] if _running else None
         pager = outer or Pager()
         with held_back(), Undo(pager.stop) if outer is None else nullcontext():
-            pager.start()
+            if outer is None:
+                pager.start()
             # `load_state_dict` may have replaced it since.
             pager.take_state(self, [(t, devices.pop(t)) for t in state_of(self) if t in devices])
             if getattr(vars(self).get("step"), "__func__", None) is paged_step:

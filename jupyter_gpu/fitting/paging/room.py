@@ -28,7 +28,7 @@ class Room:
         self.drifts = False  # whether a card has been found to hold more than the pages tell
         self._needs: dict[Hashable, int] = {}
         self._with_gaps: set[Hashable] = set()
-        self._largest = 0
+        self.largest = 0  # that any operator has made
 
     def free(self, device: torch.device) -> int:
         return self.limits[device] + self._store.older[device] - self._store.resident(device)
@@ -39,8 +39,8 @@ class Room:
         return max(learnt, min(self.limits[device] // 256, _MOST_SPARE), _LEAST_SPARE)
 
     def shortfall(self, device: torch.device) -> int:
-        """If nothing were away."""
-        return self._store.gone[device] - self.free(device)
+        """If nothing were away but weights."""
+        return self._store.gone[device] - self._store.weights_gone[device] - self.free(device)
 
     def found_free(self, device: torch.device, free: int) -> None:
         self.limits[device] = self._store.resident(device) - self._store.older[device] + free
@@ -54,7 +54,7 @@ class Room:
             self.recount(device)
             self.drifts |= expected > self.free(device) + self.margin(device)
             return self.free(device)
-        if device in self.limits and free < self.free(device) <= free + 2 * self._largest:
+        if device in self.limits and free < self.free(device) <= free + 2 * self.largest:
             free = self.free(device)  # the text counts what the failed operator held by then
         self.found_free(device, free)
         return free
@@ -83,7 +83,7 @@ class Room:
             self._with_gaps.add(key)
 
     def made(self, key: Hashable | None, size: int) -> None:
-        self._largest = max(self._largest, size)
+        self.largest = max(self.largest, size)
         if key is not None:
             if len(self._needs) > _MOST_KNOWN:
                 self._needs.clear()

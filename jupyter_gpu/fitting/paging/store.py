@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import enum
 import itertools
+import os
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from jupyter_gpu.fitting.paging.buffers import Buffers, Storage
+from jupyter_gpu.fitting.paging.ahead import Ahead
+from jupyter_gpu.fitting.paging.buffers import Storage
+from jupyter_gpu.fitting.paging.files import Origin
+from jupyter_gpu.fitting.paging.places import Places
 from jupyter_gpu.fitting.utils import cards, host, internals
+from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
 
 _BLOCK = 512  # CUDA's allocator rounds to this. A storage no larger is never worth moving
 _CHOICE = 8  # pages
@@ -21,24 +27,40 @@ _CHOICE = 8  # pages
 class Tier(enum.IntEnum):
     """Pages leave in this order."""
 
-    IDLE_STATE = 0  # an optimizer's, which its running or last step is done with
-    DUE_STATE = 1
-    MADE = 2  # under the mode, so that nobody can have its address
-    OLDER = 3
-    FIXED = 4  # never leaves
+    IDLE_WEIGHT = 0  # weights.py explains the tiers of weights
+    IDLE_STATE = 1  # an optimizer's, which its running or last step is done with
+    DUE_STATE = 2
+    BACKED = 3  # a streamed weight that has a copy elsewhere, and so only has to be dropped
+    STREAMED = 4
+    MADE = 5  # under the mode, so that nobody can have its address
+    OLDER = 6
+    WEIGHT = 7  # it stays
+    FIXED = 8  # never leaves
 
 
+IN_USE = Tier.BACKED, Tier.STREAMED, Tier.WEIGHT
+WEIGHTS = frozenset({Tier.IDLE_WEIGHT, *IN_USE})
+STATE = Tier.IDLE_STATE, Tier.DUE_STATE
+
+
+@dataclass(eq=False, slots=True)
 class Page:
     """One storage. It is away while it has a `copy`."""
 
-    __slots__ = ("copy", "device", "key", "nbytes", "pins", "size", "storage", "tier")
-
-    def __init__(self, storage: weakref.ref[Storage], key: int, device: torch.device) -> None:
-        self.storage, self.key, self.device = storage, key, device
-        self.nbytes = self.size = 0  # its length, and what the allocator counts for it
-        self.copy: Storage | None = None
-        self.pins = 0
-        self.tier = Tier.FIXED
+    storage: weakref.ref[Storage]
+    key: int
+    device: torch.device
+    nbytes: int = 0
+    size: int = 0  # what the allocator counts for it
+    copy: Storage | None = None
+    pins: int = 0
+    tier: Tier = Tier.FIXED
+    has_arrived: bool = False  # from the host, as a weight does before it is known to be one
+    origin: Origin | None = None
+    # Of a weight:
+    backing: Storage | None = None  # a copy that is still right, while it is on the card
+    used: int = 0  # by the clock in weights.py
+    missed: tuple[int, int] = (0, 0)  # the last two times that it had to be fetched
 
 
 class Store:
@@ -50,16 +72,24 @@ class Store:
         self.held: Counter[torch.device] = Counter()  # bytes of all pages, here or away
         self.gone: Counter[torch.device] = Counter()
         self.older: Counter[torch.device] = Counter()  # bytes that were there before their pages
-        self.sent = 0  # bytes, since the start
+        self.sent = 0  # bytes other than weights, since the start
+        self.streamed = 0  # bytes of weights that have been fetched
+        self.on_put_away: Callable[[int], None] = lambda _: None  # as a weight first leaves
+        self.has_sent = False  # anything at all
+        self.weights_gone: Counter[torch.device] = Counter()
+        self.streaming: set[torch.device] = set()  # the cards that are too small for their weights
+        self.has_weights = False
         self.host_is_full = False
-        self.buffers = Buffers()
+        self.places = Places()
+        self.buffers = self.places.buffers
+        self.ahead = Ahead(self.buffers)
         self._streams: dict[torch.device, int] = {}  # the one that each card's copies are queued on
         self._many_streams = False  # then one stream's order is not enough
         self._queues: list[OrderedDict[int, Page]] = [OrderedDict() for _ in Tier]
         self._dead: list[int] = []  # a storage may die at any line, so its page is dropped later
 
     def resident(self, device: torch.device) -> int:
-        return self.held[device] - self.gone[device]
+        return self.held[device] - self.gone[device] + self.ahead.held[device]
 
     def sweep(self) -> None:
         while self._dead:
@@ -71,6 +101,7 @@ class Store:
         self._arrived(page)
         self._queues[page.tier].pop(page.key, None)
         self.held[page.device] -= page.size
+        page.backing = None
         self.pages.pop(page.key, None)
 
     def discard(self, page: Page) -> bool:
@@ -122,32 +153,75 @@ class Store:
     def place(self, page: Page, tier: Tier) -> None:
         """At the warm end of that tier."""
         self._queues[page.tier].pop(page.key, None)
-        page.tier = tier
         if page.copy is None:
             self._queues[tier][page.key] = page
+        else:
+            self.weights_gone[page.device] += page.size * (
+                (tier in WEIGHTS) - (page.tier in WEIGHTS)
+            )
+        page.tier = tier
+        self.has_weights |= tier in WEIGHTS
 
-    def movable(self, device: torch.device, last: Tier = Tier.OLDER) -> Iterator[Page]:
-        for queue in self._queues[: last + 1]:
-            yield from (page for page in queue.values() if page.device == device and not page.pins)
+    def tier_in_use(self, weight: Page) -> Tier:
+        if weight.device not in self.streaming:
+            return Tier.WEIGHT
+        return Tier.STREAMED if weight.backing is None else Tier.BACKED
 
-    def evict(self, device: torch.device, size: float, last: Tier = Tier.OLDER) -> int:
+    def forget_backing(self, page: Page) -> None:
+        """Before it may be written to."""
+        page.backing = None
+        if page.tier is Tier.BACKED:
+            self.place(page, Tier.STREAMED)
+
+    def has_weights_to_spare(self) -> bool:
+        return any(self._queues[tier] for tier in (Tier.IDLE_WEIGHT, Tier.BACKED, Tier.STREAMED))
+
+    def coldest(self, tier: Tier) -> Page | None:
+        return next(iter(self._queues[tier].values()), None)
+
+    def movable(
+        self, device: torch.device, last: Tier = Tier.OLDER, first: Tier = Tier.IDLE_WEIGHT
+    ) -> Iterator[Page]:
+        """In the order in which they would leave."""
+        for tier in range(first, last + 1):
+            pages = self._queues[tier].values()
+            in_order = reversed(pages) if tier in IN_USE else pages
+            yield from (page for page in in_order if page.device == device and not page.pins)
+
+    def evict(
+        self,
+        device: torch.device,
+        size: float,
+        last: Tier = Tier.OLDER,
+        first: Tier = Tier.IDLE_WEIGHT,
+    ) -> int:
         """Sends the coldest pages away until `size` bytes have come free. Returns how many did."""
         freed = 0
         self.host_is_full = False
-        while freed < size and (page := self._victim(device, last, size - freed)):
-            storage = page.storage()
-            if storage is None or not _can_shrink(storage, page):
+        while freed < size:
+            page = self._victim(self.movable(device, last, first), size - freed)
+            if (
+                (page is None or page.tier >= Tier.MADE)
+                and last >= Tier.MADE
+                and self.ahead.arriving
+            ):
+                freed += self.ahead.drop_all()
+            elif page is None:
+                break
+            elif (storage := page.storage()) is None or not _can_shrink(storage, page):
                 self.place(page, Tier.FIXED)
             elif self._send(page, storage, pinned=True):
                 freed += page.size
             else:
                 self.host_is_full = True
-                break
+                if page.tier >= Tier.MADE:
+                    break
+                first = Tier(page.tier + 1)  # weights have other places
         return freed
 
-    def _victim(self, device: torch.device, last: Tier, wanted: float) -> Page | None:
+    def _victim(self, pages: Iterator[Page], wanted: float) -> Page | None:
         """The coldest page, or if that is more than enough, the smallest near it that will do."""
-        cold = list(itertools.islice(self.movable(device, last), _CHOICE))
+        cold = list(itertools.islice(pages, _CHOICE))
         if not cold or cold[0].size <= wanted:
             return cold[0] if cold else None
         enough = (page for page in cold if page.size >= wanted and page.tier is cold[0].tier)
@@ -160,21 +234,37 @@ class Store:
             self._send(page, storage, pinned=False)
 
     def _send(self, page: Page, storage: Storage, pinned: bool) -> bool:
-        card = page.device if pinned and page.device.type == "cuda" else None
-        buffer = self.buffers.take(page.nbytes, card)
+        places, is_there = self.places, False
+        if page.backing is not None and not places.files.has_changed(page.backing):
+            self.left(page, page.backing)
+            return True
+        self.follow_stream(page.device)
+        if page.tier in WEIGHTS or (page.origin and pinned):
+            buffer, is_there = places.for_a_weight(storage, page.origin)
+            page.origin = page.origin if is_there else None
+            if buffer is not None and not any(page.missed):
+                self.on_put_away(page.nbytes)
+        else:
+            buffer = places.for_any_page(page.nbytes, page.device, pinned)
+            if buffer is None and page.has_arrived:
+                buffer = places.scratch.take(page.nbytes)
         if buffer is None:
             return False
-        self._copy(buffer, storage, page)
+        if not is_there:
+            self._copy(buffer, storage, page)
         self.left(page, buffer)
         return True
 
     def left(self, page: Page, buffer: Storage) -> None:
         """From now on its data is in the buffer."""
         self.away[page.key] = page
-        page.copy = buffer
+        page.copy, page.backing, self.has_sent = buffer, None, True
         self._queues[page.tier].pop(page.key, None)
         self.gone[page.device] += page.size
-        self.sent += page.nbytes
+        if page.tier in WEIGHTS:
+            self.weights_gone[page.device] += page.size
+        else:
+            self.sent += page.nbytes
         if (storage := page.storage()) is not None:
             if storage.nbytes():
                 storage.resize_(0)
@@ -182,12 +272,49 @@ class Store:
 
     def fetch(self, page: Page) -> None:
         """May run out of memory, and the page is then still away."""
-        storage = page.storage()
-        if storage is not None and page.copy is not None:
-            self.grow(storage, page.nbytes)
-            self._copy(storage, page.copy, page)
+        storage, copy = page.storage(), page.copy
+        if storage is not None and copy is not None:
+            self.places.files.check(copy)
+            early = self.ahead.take(page.key)
+            source = copy if early is None else internals.storage_of(early)
+            if early is None or storage.nbytes() or not internals.hand_over(storage, source):
+                self.grow(storage, page.nbytes)
+                self._copy(storage, source, page)
         self._arrived(page)
+        if page.tier in IN_USE:
+            self.streamed += page.nbytes
+            page.backing = copy if page.device in self.streaming else None
+            page.tier = self.tier_in_use(page)
         self.place(page, page.tier)
+
+    def need_of(self, page: Page) -> int:
+        """The room that it takes to fetch it."""
+        return 0 if internals.CAN_HAND_OVER and page.key in self.ahead.arriving else page.size
+
+    def fetch_ahead(self, page: Page) -> None:
+        copy = page.copy
+        is_plain = not (self._many_streams or cards.is_capturing())
+        if (
+            is_plain
+            and copy is not None
+            and copy.device.type == "cpu"
+            and page.device.type == "cuda"
+        ):
+            self.places.files.check(copy)
+            self.ahead.start(page.key, copy, page.device)
+
+    def leave_file(self, status: os.stat_result) -> None:
+        """Before that file is overwritten."""
+        files = self.places.files
+        for page in list(self.pages.values()):
+            if page.backing is not None and files.is_in(page.backing, status):
+                self.forget_backing(page)
+            if page.copy is not None and files.is_in(page.copy, status):
+                files.check(page.copy)
+                if (other := self.places.on_the_host(page.nbytes, None)) is None:
+                    reason = "the weights that are read from that file have no other place."
+                    raise mark_unrecoverable(None, f"{reason} Save to another folder.")
+                page.copy = other.copy_(page.copy)
 
     def grow(self, storage: Storage, nbytes: int) -> None:
         """Gives an empty storage its memory. May run out of that."""
@@ -203,7 +330,9 @@ class Store:
         buffer, page.copy = page.copy, None
         self.away.pop(page.key, None)
         if buffer is not None:
+            self.ahead.take(page.key)
             self.gone[page.device] -= page.size
+            self.weights_gone[page.device] -= page.size * (page.tier in WEIGHTS)
 
     def _copy(self, target: Storage, source: Storage, page: Page) -> None:
         self.follow_stream(page.device)
@@ -229,6 +358,7 @@ class Store:
             self._streams[device] = stream
         elif stream != self._streams[device]:
             self._many_streams = True
+            self.ahead.drop_all()
             self.wait()
 
     def bar_reads(self, storage: Storage) -> None:
@@ -241,9 +371,13 @@ class Store:
             self.wait()
 
     def on_host(self, tensor: Tensor) -> Tensor | None:
-        """The tensor as a view of its page's copy, if it is away. `wait` before reading that."""
+        """The tensor as a view of its page's copy, if it is away. `wait` before using that."""
         page = self.find(internals.storage_of(tensor))
-        return None if page is None or page.copy is None else internals.alias(page.copy, tensor)
+        if page is None or page.copy is None:
+            return None
+        self.places.files.check(page.copy)
+        self.ahead.take(page.key)  # the view may be written to
+        return internals.alias(page.copy, tensor)
 
     def wait(self) -> None:
         for device in self.held:

@@ -42,7 +42,11 @@ _CPU = torch.device("cpu")
 class Oversized:
     """One call of such an operator."""
 
-    def __init__(self, store: Store, func: Any, given: dict[str, Any], need: int) -> None:
+    def __init__(
+        self, store: Store, func: Any, given: dict[str, Any], need: int, may_spill: bool
+    ) -> None:
+        """With `may_spill`, a result may be in a scratch file, as a weight that is being made."""
+        self._may_spill = may_spill
         self.need = need  # what it is known to allocate when it runs whole, workspaces included
         self._store, self._func, self._given = store, func, given
         self._operator, self._device = operator_of(func), device_of(given)
@@ -53,7 +57,12 @@ class Oversized:
         operator, tensors = self._operator, [tensor for _, tensor in self._operands]
         moving_in = self._device != _CPU and tensors and all(tensor.is_cpu for tensor in tensors)
         odd = any(not host.is_array(t) or t.is_conj() or t.is_neg() for t in tensors)
-        if odd or moving_in or operator.draws(self._given) or operator.name in ("resize", "set"):
+        if (
+            odd
+            or (moving_in and not self._may_spill)
+            or operator.draws(self._given)
+            or operator.name in ("resize", "set")
+        ):
             raise NotImplementedError
         self._store.wait()
         self._room = room
@@ -68,7 +77,7 @@ class Oversized:
         plans = [self._plan(axis, results, room) for axis in axes(use) or ()]
         count, axis, length = min(filter(None, plans), default=(0, None, 0), key=lambda p: p[0])
         leaves = self._device == _CPU and not all(tensor.is_cpu for tensor in tensors)
-        if axis is None or leaves:
+        if axis is None or leaves or moving_in:
             return self._on_the_host(results)
         log.debug("Running %s in %d tiles", operator.name, count)
         made = iter(self._in_tiles(axis, length, -(-length // count), results, on_oom))
@@ -159,6 +168,8 @@ class Oversized:
     def _away_from_the_start(self, like: Tensor) -> Tensor:
         size = int(like.storage_offset()) * like.element_size() + extent_in_bytes(like)
         buffer = self._store.buffers.take(max(size, 1), card=None)
+        if buffer is None and self._may_spill:
+            buffer = self._store.places.scratch.take(max(size, 1))
         if buffer is None:
             self._store.host_is_full = True
             raise NotImplementedError
@@ -185,8 +196,8 @@ class Oversized:
         originals = {id(copies[id(tensor)]): tensor for _, tensor in self._operands}
         for name, tensor in self._operands:
             is_written = name in self._operator.writes or name.startswith("running_")
-            if is_written and any(tensor is other for other in resident):
-                tensor.copy_(copies[id(tensor)])
+            if is_written and not (place := self._readable(tensor)).is_cpu:
+                place.copy_(copies[id(tensor)])
 
         def placed(values: Tensor) -> Tensor:
             if id(values) in originals or self._device == _CPU:

@@ -115,7 +115,7 @@ class Diagnosis:
                 "memory ran out in the DataLoader, before the model got the batch. "
                 "Lower its batch_size, num_workers or prefetch_factor, or set pin_memory=False."
             )
-        if action == "never":
+        if action == "never" or (has_tag(self._error, "foreseen") and reason_of(self._error)):
             return reason_of(self._error) or str(self._error)
         if self.was_a_surprise:
             surprise = (

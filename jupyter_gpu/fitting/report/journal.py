@@ -14,6 +14,8 @@ from jupyter_gpu.units import format_bytes
 
 Say = Callable[[str], None]
 
+_MUCH = 1 << 30  # bytes, which take a second or so to move
+
 DIFFERENCES = {
     "BatchNorm": "The result changes: BatchNorm now normalizes each micro-batch by itself, so the "
     "gradient differs from the whole batch's. Drop --micro-batch and --batch-size to keep it as "
@@ -51,7 +53,7 @@ class Journal:
         self.say = say
         self.steps = 0
         self.memory = Memory()
-        self.paged_bytes = 0
+        self.paged_bytes = self.streamed_bytes = self._put_away = 0
         self._paging: dict[Hashable, str] = {}  # why calls of the running step are paged
         self._steps_paged = self._steps_unexplained = 0  # in a row
         self.refusal: str | None = None
@@ -129,6 +131,17 @@ class Journal:
         if is_due and self.growth and (cause := self.growth()):
             self.tell("growth", cause[0].upper() + cause[1:])
 
+    def put_away(self, size: int) -> None:
+        """Of a weight that leaves the card. Each time that their sum has doubled, that is said."""
+        before, self._put_away = self._put_away, self._put_away + size
+        if (self._put_away // _MUCH).bit_length() > (before // _MUCH).bit_length():
+            self.say(
+                f"Making room: {format_bytes(self._put_away)} of weights have left the GPU so far."
+            )
+
+    def has_told(self, topic: Hashable) -> bool:
+        return topic in self._told
+
     def paging_ended(self, total: int, state: int, stranded: int) -> None:
         self.paged_bytes = total
         if total and not (self._told or self.waiting):
@@ -170,4 +183,5 @@ class Journal:
             self.paged_bytes,
             self.memory,
             self.error,
+            self.streamed_bytes,
         )

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
 from jupyter_gpu.fitting.options import Options
+from jupyter_gpu.fitting.paging import Whereabouts
+from jupyter_gpu.fitting.report import weights
 from jupyter_gpu.fitting.report.journal import Journal, unchanged
 from jupyter_gpu.fitting.steps import Step, models
 from jupyter_gpu.fitting.utils import cards
+from jupyter_gpu.units import format_bytes
 
 
 def step_ended(
@@ -48,6 +52,53 @@ def step_ended(
         journal.tell((*topic, "asked"), f"{_not_split(step, called)} It runs whole.")
     journal.paged(sent, step.training)
     journal.flush()
+
+
+def streamed(
+    journal: Journal,
+    subject: str,
+    training: bool,
+    size: int | None,
+    whereabouts: Callable[[], Whereabouts],
+    called: Iterable[nn.Module],
+) -> None:
+    """After `subject`, such as a model's step, has fetched `size` bytes or all that is away."""
+    if journal.has_told(topic := ("streamed", subject)):
+        return
+    away = whereabouts().weights_in_use
+    advice = weights.advice_for([weight for model in called for weight in model.parameters()])
+    text = (
+        f"The weights do not all fit in GPU memory, so each {subject} fetches "
+        f"{format_bytes(size or away.total())} of them from {_places(away)}, which takes time. "
+        f"To avoid that, {advice[0].lower()}{advice[1:]}"
+    )
+    journal.tell(topic, text, assurance=unchanged(training))
+
+
+def _places(sizes: Counter[str]) -> str:
+    *others, last = [place for place, _ in sizes.most_common()] or ["host memory"]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def weights_ended(journal: Journal, away: Whereabouts, staying: Whereabouts, size: int) -> None:
+    """With what was `away` as the cell ended, what is `staying` so, and all that was streamed."""
+    journal.streamed_bytes = size
+    if left := staying.weights_in_use + staying.idle_weights:
+        text = (
+            f"The GPU has no room for all weights, so {format_bytes(left.total())} of them wait in "
+            f"{_places(left)}. Later cells can use them as usual, with or without the magic. "
+            "They come back after a cell that leaves room."
+        )
+        journal.tell("weights", text)
+    elif idle := away.idle_weights:
+        text = (
+            f"{format_bytes(idle.total())} of weights that this cell did not use made room for it"
+        )
+        journal.tell("weights", f"{text} in {_places(idle)}, and are back on the GPU.")
+    for place, borrowed in away.others.items():
+        if "cuda" in place:
+            text = f"{format_bytes(borrowed)} that found no room on the GPU were kept on {place}"
+            journal.tell(place, text + (", and stay there." if staying.others[place] else "."))
 
 
 def _not_split(step: Step, called: Iterable[nn.Module]) -> str:

@@ -55,6 +55,7 @@ class Report:
     paged_bytes: int = 0  # sent to host memory
     memory: Memory = Memory()
     error: str | None = None  # the class of the exception that ended the cell
+    streamed_bytes: int = 0  # of weights that were fetched to the GPU
 
     @property
     def exact(self) -> bool:
@@ -101,7 +102,9 @@ class Report:
             )
         if self.paged_bytes:
             lines.append(f"  Paging sent {format_bytes(self.paged_bytes)} to host memory in all.")
-        elif not (self.sizes or self.ooms or self.has_failed):
+        if self.streamed_bytes:
+            lines.append(f"  {format_bytes(self.streamed_bytes)} of weights were streamed in all.")
+        if len(lines) == 1 and not self.has_failed:
             lines.append("  Everything fit, so nothing was split.")
         return "\n".join([*lines, self.refusal] if self.refusal else lines)
 

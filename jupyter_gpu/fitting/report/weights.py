@@ -12,6 +12,7 @@ from jupyter_gpu.fitting.utils import heap, host, pytree
 from jupyter_gpu.fitting.utils.errors import Figures, has_tag, operator_in, reason_of
 from jupyter_gpu.units import format_bytes
 
+_WORTH_NAMING = 1 << 20  # bytes
 _NEARLY_ALL = 0.85  # of the device's memory
 _SMALL_BATCH = 0.1  # of the weights with their gradients. A smaller one would free next to nothing
 
@@ -34,6 +35,22 @@ def too_large_to_move(model: nn.Module, figures: Figures, is_alone: bool) -> str
     return f"{text} {_advice(weights)}" if is_alone else text
 
 
+def fit_nowhere(model: nn.Module, size: int, rooms: dict[str, int]) -> str:
+    """`rooms` has the bytes that each place could take, by its name."""
+    places = ", ".join(
+        f"{format_bytes(room)} {name}" for name, room in rooms.items() if room > _WORTH_NAMING
+    )
+    return (
+        f"the weights of {type(model).__name__} would take {format_bytes(size)}, and there is room "
+        f"for no more than {places or 'a few of them'}. Nothing was moved. "
+        f"{advice_for([*model.parameters()])} Or free some disk space."
+    )
+
+
+def advice_for(weights: list[Tensor]) -> str:
+    return _advice(weights, _bytes(w for w in weights if w.grad is not None))
+
+
 def as_a_cause(models: list[nn.Module], error: BaseException, batch: int | None) -> str | None:
     """None if they are not the cause. `batch` is the bytes of the batch's activations, if known."""
     figures = Figures.of(error)
@@ -44,7 +61,7 @@ def as_a_cause(models: list[nn.Module], error: BaseException, batch: int | None)
     size, capacity = _bytes(weights), format_bytes(figures.capacity)
     if size > _NEARLY_ALL * figures.capacity:
         return (
-            f"the weights alone take {format_bytes(size)} of {capacity}, and are never paged. "
+            f"the weights alone take {format_bytes(size)} of {capacity}, and have no other place. "
             f"{_advice(weights)}"
         )
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from jupyter_gpu import patching
 from jupyter_gpu.fitting.options import Options
+from jupyter_gpu.fitting.paging import IdleCards
 from jupyter_gpu.fitting.report import (
     Diagnosis,
     Journal,
@@ -20,9 +21,10 @@ from jupyter_gpu.fitting.report import (
     Say,
     Variables,
     diagnosis,
+    notices,
     to_stderr,
 )
-from jupyter_gpu.fitting.session import patches, whole_cell
+from jupyter_gpu.fitting.session import keeper, patches, whole_cell
 from jupyter_gpu.fitting.session.session import Session
 from jupyter_gpu.fitting.steps import Budget, SpillGuard, models, note_failure
 from jupyter_gpu.fitting.utils import cards, errors, self_test
@@ -46,11 +48,13 @@ class Engine:
         spill_guard: SpillGuard | None = None,
         variables: Variables | None = None,
         say: Say = to_stderr,
+        idle_cards: IdleCards = list,
     ) -> None:
         """With `remembered`, a run that is surprised by an OOM has the cell's next run stay on."""
         options.check()
         self._options, self._guard = options, spill_guard
         self._remembered = remembered or Remembered(set(), None)
+        self._idle_cards = idle_cards
         self._on_oom, self._variables = on_oom, variables
         self._journal = Journal(on_oom, say)
         self._session: Session | None = None
@@ -100,11 +104,13 @@ class Engine:
         journal = self._journal
         budget = Budget(self._options.max_memory, self._guard, journal.say)
         stays_on = self._remembered.cell in self._remembered.surprised
-        session = Session(journal, budget, self._options, stays_on)
+        session = Session(journal, budget, self._options, stays_on, self._idle_cards)
         journal.growth = functools.partial(diagnosis.growth_now, session)
         journal.finder = functools.partial(diagnosis.finder_now, session)
         journal.may_differ = session.may_differ
         with ExitStack() as stack:
+            stack.callback(keeper.keep_weights)
+            keeper.step_down()
             stack.callback(self._let_go)
             stack.callback(budget.stop)
             stack.callback(patches.stop, session)
@@ -160,16 +166,20 @@ class Engine:
                     journal.oom(error, "optimizer" if found.is_in_an_update else session.where)
                 note_failure(error)
             has_run_out = found is not None and classify(error) != "ambiguous"
+            away = session.pager.whereabouts()
             try:
                 lost = session.close(error if journal.error else None, has_run_out)
             except Exception as late:  # of an operator that was recorded
                 journal.error = journal.error or type(late).__name__
                 raise
+            staying = session.pager.whereabouts()
+            sent, streamed = session.pager.sent, session.pager.streamed
         if lost:
             text = f"{format_bytes(lost)} of tensors had room neither on the device nor on the host"
             journal.tell("lost", f"{text}, and were never computed. To read a new one is an error.")
         pager = session.pager
-        journal.paging_ended(pager.sent, pager.state_on_host, pager.stranded)
+        notices.weights_ended(journal, away, staying, streamed)
+        journal.paging_ended(sent, pager.state_on_host, pager.stranded)
         if (sizes := self.sizes) and error is None:
             journal.ran("the cell", True, "rerun", sizes[0] * sizes[1], *sizes[::-1])
             if sizes[1] > 1 and models.use_batch_statistics(session.models):

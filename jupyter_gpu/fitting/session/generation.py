@@ -58,7 +58,7 @@ def in_chunks(
     """The tokens, or None if the call is to be made as any other code is."""
     adapter: Any = adapters.loaded("transformers")
     prompts = adapter.Prompts(model, args, kwargs)
-    if session.keeps_out or session.is_in_a_call or not prompts.are_apart():
+    if session.keeps_out or session.only_pages or session.is_in_a_call or not prompts.are_apart():
         return None
     draws = prompts.draws or models.drops_out(model)
     if (draws and session.options.exact) or not _can_be_called_again(model):
@@ -94,6 +94,8 @@ def in_chunks(
             first.restore()
             return None
         start, largest = stop, max(largest, stop - start)
+    session.tell_of_streaming(f"token of {name}", training=False, is_one_step=False)
+    session.journal.flush()
     if len(parts) == 1:
         return parts[0]
     if (tokens := prompts.joined(parts)) is None:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -25,9 +26,9 @@ from torch.optim.optimizer import (
 )
 
 from jupyter_gpu.fitting import adapters, layers
-from jupyter_gpu.fitting.session import compiled, declared, functions, generation
+from jupyter_gpu.fitting.session import compiled, declared, functions, generation, moving
 from jupyter_gpu.fitting.session.session import Session
-from jupyter_gpu.fitting.utils import internals
+from jupyter_gpu.fitting.utils import internals, stand_ins
 from jupyter_gpu.patching import Patch
 
 _is_compiling = torch.compiler.is_compiling
@@ -39,7 +40,7 @@ _hooks = ExitStack()
 
 
 def is_running() -> bool:
-    return bool(_sessions)
+    return any(not session.only_pages for session in _sessions)
 
 
 def start(session: Session) -> None:
@@ -50,9 +51,13 @@ def start(session: Session) -> None:
     else:
         _hooks.enter_context(register_optimizer_step_pre_hook(_before_optimizer))
         _hooks.enter_context(register_optimizer_step_post_hook(_after_optimizer))
+        _hooks.enter_context(register_module_parameter_registration_hook(_new_parameter))
     _sessions.append(session)
     session.before_recording = _patch_layers
     _patch(nn.Module, "__call__", _call)
+    _patch(nn.Module, "to", _move)
+    _patch(nn.Module, "cuda", _move)
+    _patch(*internals.MODULE_CONVERSION, _convert)
     _patch(torch.autograd, "backward", _backward)
     _patch(*internals.autograd_entry(), _run_autograd)
     _patch(torch.inference_mode, "__exit__", _leave_inference_mode)
@@ -60,6 +65,7 @@ def start(session: Session) -> None:
     _patch(*internals.trace_check(), _check_trace)
     _patch(*internals.checkpoint_check(), _check_checkpoint)
     _patch(internals.FUNCTION_CONTEXT, "__init__", _make_context)
+    _patch(torch, "ctc_loss", _ctc_loss)
     _patch_libraries()
     for name in layers.RNNS:
         _patch(internals.RNN_FUNCTIONS, name, _recurrent)
@@ -107,7 +113,6 @@ def _patch_layers() -> None:
     """Not before a step is recorded, since Dynamo knows these by identity."""
     _patch(F, "scaled_dot_product_attention", _attention)
     _patch(torch, "batch_norm", _batch_norm)
-    _patch(torch, "ctc_loss", _ctc_loss)
     for kind, positions in [*declared.BY_THE_USER.items(), *_sessions[-1].row_wise.items()]:
         _patch_row_wise(kind, positions)
 
@@ -214,6 +219,48 @@ def _generate(real: Any) -> Any:
     return generate
 
 
+# Weights
+
+
+@_hidden
+def _new_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    if not _is_compiling() and (session := _listening()):
+        session.before_loading()
+        session.pager.note_weights(module, parameter)
+
+
+def _convert(real: Any) -> Any:
+    """What `to`, `half` and their like call, for each submodule in its turn."""
+
+    def convert(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or (session := _listening()) is None:
+            return real(module, *args, **kwargs)
+        session.before_loading()
+        result = real(module, *args, **kwargs)
+        session.pager.note_weights(module)
+        return result
+
+    return convert
+
+
+def _move(real: Any) -> Any:
+    def move(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(real, module, *args, **kwargs)
+        if _is_compiling() or (session := _listening()) is None or session.keeps_out:
+            return call()
+        if real.__name__ == "cuda":
+            card, dtype = kwargs.get("device", args[0] if args else None), None
+            card = torch.device("cuda" if card is None else card)
+        else:
+            card, dtype = internals.target_of_to(*args, **kwargs)
+        is_to_a_card = card is not None and card.type == "cuda"
+        return (
+            moving.to_the_card(session.pager, module, dtype, card, call) if is_to_a_card else call()
+        )
+
+    return move
+
+
 # Layers
 
 
@@ -266,8 +313,10 @@ def _batch_norm(real: Any) -> Any:
 
 def _ctc_loss(real: Any) -> Any:
     def ctc_loss(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or not _sessions or _sessions[-1].is_off:
+            return real(*args, **kwargs)
         result = layers.ctc_loss(*args, **kwargs) if _recording() else None
-        return real(*args, **kwargs) if result is None else result
+        return real(*layers.with_lengths_in_lists(args), **kwargs) if result is None else result
 
     return ctc_loss
 
@@ -285,8 +334,8 @@ def _patch_row_wise(kind: Any, positions: tuple[int, ...]) -> None:
 
     def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         session, result = _recording(), None
-        if session and not kwargs and kind in (owner, type(owner)):
-            result = session.declared.call(real, owner, positions, args)
+        if session and kind is (stand_ins.class_of(owner) if name == "forward" else owner):
+            result = session.declared.call(real, owner, positions, args, kwargs)
         return real(owner, *args, **kwargs) if result is None else result
 
     _patched[kind, name] = Patch(kind, name, call if name == "forward" else classmethod(call))
@@ -309,7 +358,7 @@ def _recurrent(real: Any) -> Any:
         try:
             return real(*args)
         except torch.OutOfMemoryError:  # at which the rest of the step may have come to be recorded
-            session = _listening()
+            session = _sessions[-1] if _sessions else None
             if session and session.is_recording and (result := by_sample(session, *args)):
                 return result
             raise

@@ -27,6 +27,7 @@ from jupyter_gpu.fitting.layers import Draws
 from jupyter_gpu.fitting.options import Options
 from jupyter_gpu.fitting.paging import (
     USUAL_OPTIMIZERS,
+    IdleCards,
     Pager,
     one_weight_at_a_time,
     step_will_run_out,
@@ -55,14 +56,25 @@ class Phase(enum.Enum):
 class Session:
     """Is handed every outermost model call, backward and optimizer step of one thread."""
 
-    def __init__(self, journal: Journal, budget: Budget, options: Options, stays_on: bool) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        budget: Budget,
+        options: Options,
+        stays_on: bool,
+        idle_cards: IdleCards = list,
+        only_pages: bool = False,
+    ) -> None:
         """With `stays_on`, no step is taken to be safe, since one of the last run's was not."""
+        self.only_pages = only_pages  # as for plain cells, in keeper.py
         self.thread = threading.get_ident()
         self.journal = journal
         self.options = options
         self.stays_on = stays_on
-        self.pager = Pager()
+        self.pager = Pager(moves_weights=True, idle_cards=idle_cards)
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.pager.models = self.models
+        self.pager.on_put_away = journal.put_away
         self.sharded: str | None = None  # the library that shards a model's weights, if one does
         self.graphs = Graphs()
         self.draws = Draws()
@@ -95,7 +107,7 @@ class Session:
     @property
     def keeps_out(self) -> bool:
         """Where the cell is run again instead, or a library resizes storages itself."""
-        return bool(self.options.batch_size or self.sharded)
+        return bool(self.options.batch_size or self.sharded) and not self.pager.has_weights_away
 
     def _enter(self, phase: Phase) -> None:
         """The one writer of `phase`."""
@@ -117,7 +129,7 @@ class Session:
         recorder = self._computer.recorder
         recorder.is_recording = phase is Phase.RECORDED
         is_in_a_real_step = self.step is not None and not (
-            self.step.is_recorded or self.is_recording
+            self.step.is_recorded or self.is_recording or self.only_pages
         )
         if recorder.history.is_on != is_in_a_real_step:
             recorder.history.start_over(is_on=is_in_a_real_step)
@@ -164,7 +176,7 @@ class Session:
             return Phase.OFF  # a CUDA graph must get the plain cell's kernels
         # The call that runs out goes on for real. That shows whether it has native kernels.
         is_short = calls_first_model and self._shortage.is_worth_recording(step)
-        if step.is_recorded or is_short or self._is_asked_to_split(step):
+        if not self.only_pages and (step.is_recorded or is_short or self._is_asked_to_split(step)):
             return Phase.WATCHED if self._native_kernels.were_seen else Phase.RECORDED
         is_safe = self._safety.step_will_fit and not (self._shortage or self.stays_on)
         return Phase.OFF if is_safe and not self.holds_data_back else Phase.WATCHED
@@ -188,7 +200,7 @@ class Session:
 
     def _record_the_rest(self) -> None:
         """Of a step that runs for real, and that paging cannot finish."""
-        if self._computer and self.step and not self._native_kernels.were_seen:
+        if self._computer and self.step and not (self._native_kernels.were_seen or self.only_pages):
             self._shortage.lacked(self.step)
             self._computer.recorder.drop_activations()
             self._enter(Phase.RECORDED)
@@ -209,6 +221,7 @@ class Session:
         was = self.phase
         try:
             self._enter(Phase.WATCHED if self.holds_data_back else Phase.OFF)
+            self.pager.note_call(None)
             with self.pager.standing_by(), Replaced([(vars(self), "is_in_a_call", True)]):
                 yield
         finally:
@@ -242,7 +255,7 @@ class Session:
 
         self._enter(self._phase_for(self.step, calls_first_model))
         self.step.began_for_real |= not self.is_recording
-        self.pager.note_call()
+        self.pager.note_call(module)
         if calls_first_model:
             self.step.made_before = self.pager.start_counting()
         is_counted = self._budget.counts({card}) and not self.is_recording
@@ -255,6 +268,14 @@ class Session:
             self.sharded = library
         self.row_wise.update(adapters.row_wise_in(module))
         self.models.add(module)
+        self.pager.note_model(module)
+
+    def before_loading(self) -> None:
+        """As a model gets a parameter, or is moved. That may take any amount of memory."""
+        if not self.is_in_a_call:
+            if self.is_off and torch.cuda.is_initialized() and not cards.is_capturing():
+                self._enter(Phase.WATCHED)
+            self.pager.note_loading()
 
     def after_call(self, module: nn.Module, result: Any) -> None:
         self.where = "loss" if self.step else "cell"
@@ -327,8 +348,21 @@ class Session:
         # A step that only just fits the plain cell is paged a little, and so stays bit-identical.
         self._shortage.step_ended(step, sent if step.is_recorded or self.pager.was_short else 0)
         self.footprint.step_ended(step, self.pager.most_since(step.made_before))
+        self.tell_of_streaming(
+            f"{'step' if step.training else 'call'} of {step.model}", step.training
+        )
         notices.step_ended(self.journal, step, sent, self.options, self.models)
         self.pager.fetch_idle()
+
+    def tell_of_streaming(self, subject: str, training: bool, is_one_step: bool = True) -> None:
+        """Of what has been fetched since this was last called."""
+        size = self.pager.streamed - self.journal.streamed_bytes
+        self.journal.streamed_bytes += size
+        if size and self.pager.is_streaming(cards.current()):
+            each = size if is_one_step else None
+            notices.streamed(
+                self.journal, subject, training, each, self.pager.whereabouts, self.models
+            )
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
         self._with_the_mode.close()

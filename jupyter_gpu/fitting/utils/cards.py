@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -73,6 +74,11 @@ def empty_cache() -> None:
 
 def are_several() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.device_count() > 1
+
+
+def is_one_of_several_ranks() -> bool:
+    """The other cards are then the other ranks', though those may not have started yet."""
+    return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def is_capturing() -> bool:

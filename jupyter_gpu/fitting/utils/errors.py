@@ -14,6 +14,7 @@ from jupyter_gpu.oom import classify
 
 Fact = Literal[
     "counted",  # it is in the journal
+    "foreseen",  # no allocation has failed yet
     "host",  # paging found no room on the host
     "noted",  # the gradients that it cut short are known
     "operator",  # one operator needs more than paging can free
@@ -119,6 +120,7 @@ def foreseen(size: int) -> BaseException:
     """An OOM that is raised in place of a real one, and is left out of the report."""
     error = torch.OutOfMemoryError(f"Out of memory. Tried to allocate {size} bytes.")
     tag(error, "counted")
+    tag(error, "foreseen")
     return error
 
 

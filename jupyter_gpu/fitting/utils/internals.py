@@ -42,6 +42,8 @@ hooks_of = attrgetter(
 )
 no_torch_function = _C.DisableTorchFunction
 ATTENTION_FLAGS = threading.RLock()  # they are the process's, and DataParallel has threads
+MODULE_CONVERSION = nn.Module, "_apply"
+CAN_HAND_OVER = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 RNN_FUNCTIONS = torch._VF  # where `nn.LSTM` and its like look theirs up
 FUNCTION_CONTEXT = torch.autograd.function.BackwardCFunction  # the base of each `ctx`
 # As `as_strided`, but with no look at the storage's size, and an offset from the tensor's own.
@@ -51,6 +53,7 @@ restrided = _C._dynamo.guards._reinterpret_tensor
 storage_of: Callable[[Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
 # Its `raw_repr()` is one number for a layout, a kind of device, and flags such as conjugation.
 dispatch_keys: Callable[[Tensor], Any] = _C._dispatch_keys
+REPLICA_KEY = "_former_parameters"  # of a module that DataParallel has made
 CHILDREN_KEY, TENSOR_KEYS = "_modules", ("_parameters", "_buffers")
 
 
@@ -62,6 +65,12 @@ def global_hooks() -> tuple[dict[int, Any], ...]:
         home._global_backward_hooks,
         home._global_backward_pre_hooks,
     )
+
+
+def target_of_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """What the arguments of `Module.to` name."""
+    device, dtype, *_ = _C._nn._parse_to(*args, **kwargs)
+    return device, dtype
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:
@@ -387,12 +396,13 @@ def allow_reads(storage: torch.UntypedStorage) -> None:
 
 def hand_over(empty: torch.UntypedStorage, source: torch.UntypedStorage) -> bool:
     """Moves the memory itself into an empty storage. False on a torch that cannot."""
-    if not (hasattr(empty, "_swap_data_ptr_") and source.resizable()):
+    if not (CAN_HAND_OVER and source.resizable()):
         return False
     if source.device != empty.device:  # a kernel may leave its private seed on the host
         return False
     allow_reads(empty)
-    empty._swap_data_ptr_(source)
+    swap: Any = getattr(empty, "_swap_data_ptr_", None)
+    swap(source)
     return True
 
 

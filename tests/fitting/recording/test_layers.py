@@ -174,3 +174,10 @@ def test_a_ctc_loss_is_split(form, reduction):
         job.run(1)
     passes = 1 if reduction == "none" else 2  # the square of a sum needs that sum first
     assert rows == [8] * 16 * passes and job.distance(plain.run(1)) < ROUNDING
+
+
+def test_a_ctc_loss_with_its_lengths_on_the_host_is_the_plain_one_while_it_is_watched():
+    plain, job = Speech(), Speech()
+    with jupyter_gpu.fitbatch():
+        job.run()
+    assert job.distance(plain.run()) == 0

@@ -1,6 +1,7 @@
 """Functions with native kernels that are said to keep samples apart, and transformers' experts."""
 
 import gc
+import os
 import random
 import weakref
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import jupyter_gpu
 from tests.fitting import harness
 from tests.fitting.harness import DEVICE, ROUNDING, WIDTH, Job, Net, apart, flat
+from tests.fitting.processes import in_a_process
 
 pytestmark = pytest.mark.card_too
 
@@ -265,3 +267,68 @@ def test_a_change_to_the_experts_between_two_steps_counts():
     with jupyter_gpu.fitbatch(micro_batch=4):
         got = second_gradient(mixtral(None))
     assert apart(got, second_gradient(mixtral(None))) < 1e-4
+
+
+def test_lora_on_the_experts_is_split():
+    from peft import LoraConfig, get_peft_model
+
+    def adapted():
+        names = ["experts.gate_up_proj", "experts.down_proj"]
+        config = LoraConfig(
+            r=2, target_modules=[], target_parameters=names, init_lora_weights=False
+        )
+        return get_peft_model(mixtral(None), config)
+
+    expected, model = gradient_of(adapted()), adapted()
+    with jupyter_gpu.fitbatch(micro_batch=4), harness.kernels("rsqrt") as norms:
+        gradient_of(model)  # in which the trials read the weights
+        model.zero_grad()
+        norms.clear()
+        got = gradient_of(model)
+    assert norms == [4] * 28 and apart(got, expected) < 1e-4
+
+
+def experts_on_two_cards():
+    os.environ["CARD_COUNT"] = "2"
+
+    def gradients():
+        model = mixtral(None)
+        ids = torch.randint(64, (16, 24), generator=torch.Generator().manual_seed(1)).cuda()
+        nn.DataParallel(model)(input_ids=ids, labels=ids).loss.mean().backward()
+        return [flat([weight.grad]) for weight in model.parameters()]
+
+    expected = gradients()
+    with jupyter_gpu.fitbatch(micro_batch=4) as fit:
+        return max(map(apart, gradients(), expected)), fit.report.sizes[-1].micro_batch
+
+
+@pytest.mark.card
+def test_each_weight_of_the_experts_has_its_gradient_under_data_parallel():
+    distance, size = in_a_process(experts_on_two_cards)
+    assert distance < 1e-4 and size == 4
+
+
+def test_a_mean_over_the_batchs_valid_labels_is_found(capsys):
+    class Weighted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, is_valid):
+            ctx.shares = is_valid / is_valid.sum().clamp(min=1)
+            return x * ctx.shares
+
+        @staticmethod
+        def backward(ctx, seed):
+            return seed * ctx.shares, None
+
+    run_twice(Weighted, (0, 1), lambda layer, x: x + Weighted.apply(x, x > 0))
+    assert "depends on the batch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("positions", "why"), [((7,), "not tensors of samples"), ((0, 1), "not tensors of samples")]
+)
+def test_a_declaration_that_does_not_suit_the_call_is_told(capsys, positions, why):
+    function = native()
+    jupyter_gpu.keeps_samples_apart(function, *positions)
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        Job(net_with(function)).run(1)
+    assert capsys.readouterr().err.count(why) == 1 and function.rows == [32] * 4

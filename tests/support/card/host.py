@@ -46,15 +46,15 @@ class SmallHost:
         self.size = size
         self.peak = 0  # of `used`, at the times when anyone asked
         self._pinned_by_torch = pinned_by_torch
-        self._start = self._total()
+        self._start = self.total()
         self._real = psutil.virtual_memory()
         self._patch = mock.patch.object(psutil, "virtual_memory", self._report)
 
-    def _total(self) -> int:
+    def total(self) -> int:
         return _allocated() + _shared() + self._pinned_by_torch()
 
     def used(self) -> int:
-        used = self._total() - self._start
+        used = self.total() - self._start
         self.peak = max(self.peak, used)
         return used
 

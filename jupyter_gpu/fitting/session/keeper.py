@@ -1,0 +1,38 @@
+"""Keeps a model usable between cells, while some of its weights have no room on the card.
+
+Those are CUDA tensors without memory, so the pager has to stay on. What it needs beside its mode,
+such as seeing custom Functions and compiled code, a session has. So plain cells run under one that
+only pages, and says nothing. It ends once the weights are back, or gone.
+"""
+
+from __future__ import annotations
+
+from jupyter_gpu.fitting import paging
+from jupyter_gpu.fitting.options import Options
+from jupyter_gpu.fitting.report import Journal
+from jupyter_gpu.fitting.session import patches
+from jupyter_gpu.fitting.session.session import Session
+from jupyter_gpu.fitting.steps import Budget
+
+_keepers: list[Session] = []  # one at most
+
+
+def step_down() -> None:
+    """The weights come back if there is room. Otherwise the pager waits for the next session."""
+    while _keepers:
+        try:
+            _keepers[0].close()
+        finally:
+            patches.stop(_keepers.pop())
+
+
+def keep_weights() -> None:
+    """After any cell or block."""
+    if patches.is_running():
+        return
+    step_down()
+    if paging.is_lingering():
+        journal = Journal(say=lambda _: None)
+        budget = Budget(None, None, journal.say)
+        _keepers.append(Session(journal, budget, Options(), stays_on=False, only_pages=True))
+        patches.start(_keepers[0])
