@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
@@ -20,19 +21,30 @@ from jupyter_gpu.units import LARGEST_COUNT, Amount, parse_amount
 def _variables(in_use: Sequence[object]) -> list[Holder]:
     """Those of the code whose `with` block is ending."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    frame = next(f for f in frames if not f.f_globals.get("__name__", "").startswith("jupyter_gpu"))
-    return find_holders({**frame.f_globals, **frame.f_locals}, [frame.f_globals, *in_use])
+    theirs = (f for f in frames if not f.f_globals.get("__name__", "").startswith("jupyter_gpu"))
+    frame = next(theirs, None)  # there is none as a script's process ends
+    names = frame.f_globals if frame else vars(sys.modules["__main__"])
+    return find_holders({**names, **(frame.f_locals if frame else {})}, [names, *in_use])
 
 
 class Fit:
     """What `fitbatch` returns."""
 
     def __init__(self, options: Options, max_temp: float | None) -> None:
-        self._engine = Engine(
-            options, spill_guard=free_before_spilling, variables=_variables, idle_cards=idle_cards
+        self._new_engine = functools.partial(
+            Engine,
+            options,
+            spill_guard=free_before_spilling,
+            variables=_variables,
+            idle_cards=idle_cards,
         )
+        self._engine = self._new_engine()
         self._max_temp = max_temp
         self._cooling = ExitStack()
+
+    def tell_to(self, say: Callable[[str], None], on_oom: Callable[[], object]) -> None:
+        """Private: for a script that a cell has started."""
+        self._engine = self._new_engine(say=say, on_oom=on_oom)
 
     @property
     def report(self) -> Report:

@@ -111,6 +111,14 @@ def test_trl_is_split_and_learns(start_cuda_kernel):
 @pytest.mark.card
 @pytest.mark.hub
 @pytest.mark.long
+def test_a_model_that_is_larger_than_the_card_writes_the_same_text(start_cuda_kernel):
+    text = on_the_card("larger_than_the_card.ipynb", start_cuda_kernel())
+    assert "of them from the model's files" in text and "The same text: True" in text, text
+
+
+@pytest.mark.card
+@pytest.mark.hub
+@pytest.mark.long
 def test_fastai_keeps_its_batch_whole_and_tells_the_pictures_apart(start_cuda_kernel):
     text = on_the_card("fastai_pictures.ipynb", start_cuda_kernel())
     assert "Result: exact" in text and "BatchNorm" in text and "×" not in text, text

@@ -20,17 +20,18 @@ from jupyter_gpu.advice.ram_guard import ForcedStop, RamGuard
 from jupyter_gpu.magics.cell import Monitored, cell_parser
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.options import HELP, Parser, checked, count
+from jupyter_gpu.magics.scripts import Scripts
 from jupyter_gpu.magics.slips import note_single_percent
-from jupyter_gpu.magics.standby import Standby
 from jupyter_gpu.magics.wrapping import Cell, Manager, inside_a_cell
 from jupyter_gpu.monitor.snapshot import free_before_spilling
 from jupyter_gpu.oom import is_out_of_memory
+from jupyter_gpu.standby import Standby
 from jupyter_gpu.units import parse_amount
 from jupyter_gpu.views.answer import Answer
 from jupyter_gpu.views.keeping import request
 
 if TYPE_CHECKING:
-    from jupyter_gpu.fitting import Engine
+    from jupyter_gpu.fitting import Engine, Report
 
 _MANUAL = """Trains through out-of-memory errors, in micro-batches with the whole batch's gradient.
 
@@ -42,17 +43,11 @@ _LINE_MANUAL = """Tells what the last %%fitbatch cell did, or protects all later
 %fitbatch
     The out-of-memory errors, what was done about them, and where the memory went.
 %fitbatch on [OPTIONS]
-    Every later cell is protected from its first model call. The options are those of %%fitbatch.
+    Every later cell is protected from its first model on. The options are those of %%fitbatch.
 %fitbatch off
     Ends that.
 """
 _USES_THE_SIZES = re.compile(r"\b(micro_batch_size|accumulation_steps)\b")
-_SHELL_LINE = re.compile(r"^\s*(?:[\w, ]+=\s*)?!(.*)", re.MULTILINE)
-_SHELL_CELL = re.compile(r"^%%(?:bash|sh|sx|system|script\s+(?:ba)?sh)\b", re.MULTILINE)
-_STARTS_PYTHON = re.compile(
-    r"(?:^|[\s/;&|{])(?:python[\d.]*|sys\.executable\}|torchrun|deepspeed|accelerate\s+launch)\s+"
-    r"(?!-m\s+(?:pip|venv|ipykernel)\b|-V|--version)\S"
-)
 
 
 def install(extension: Extension) -> None:
@@ -111,11 +106,13 @@ class _Magics:
         self._last: Engine | None = None
         self._notable: Engine | None = None  # the last, but for cells of `on` with nothing to tell
         self._surprised: set[Any] = set()  # cells that are to stay watched in their next run
+        self._scripts: Scripts | None = None  # the last that had anything to report
+        self._before_scripts: Engine | None = None
         self._always = Namespace()  # the options of `on`
 
     def cell(self, line: str, shared: dict[str, Any]) -> Manager:
         options, cell = _parser(self._extension).parse(line), self._extension.cell_magics.cell
-        self._tell_of_other_processes(cell)
+        self._scripts = None
         engine = self._notable = self._engine(cell, options)
         if options.batch_size and not _USES_THE_SIZES.search(cell.text):
             self._extension.notes.say(
@@ -123,7 +120,8 @@ class _Magics:
                 "names neither. Unless a function that it calls reads them, leave the option out, "
                 "and the batch is split for you."
             )
-        return _EngineInView(self._extension, engine, Monitored(self._extension, options, shared))
+        monitored = self._with_scripts(cell, options, Monitored(self._extension, options, shared))
+        return _EngineInView(self._extension, engine, monitored)
 
     def line(self, line: str) -> None:
         word, rest = [*line.split(maxsplit=1), "", ""][:2]
@@ -131,7 +129,7 @@ class _Magics:
         if word.lower() == "on":
             _parser(self._extension, "%fitbatch on").parse(rest)
             settings.fitbatch = rest or True
-            display(Answer("Every later cell is protected, from its first model call on."))
+            display(Answer("Every later cell is protected, from its first model on."))
         elif word.lower() == "off":
             Parser("%fitbatch off").parse(rest)
             settings.fitbatch = False
@@ -148,18 +146,26 @@ class _Magics:
             self._show_report()
 
     def _show_report(self) -> None:
-        if (engine := self._reported()) and not request(self._extension.shell):
-            print(engine.report)  # in a terminal, or for %%capture
-        elif engine:
+        engine = self._reported()
+        report = self._report_of_a_script() or (engine.report if engine else None)
+        if report and not request(self._extension.shell):
+            print(report)  # in a terminal, or for %%capture
+        elif report:
             from jupyter_gpu.views.report import answer
 
-            display(answer(engine.report))
+            display(answer(report))
         else:
             print("No %%fitbatch cell has run yet.")
 
+    def _report_of_a_script(self) -> Report | None:
+        """Unless the kernel itself has trained since."""
+        own = self._last.report if self._last else None
+        is_newer = self._last is not self._before_scripts and own and (own.steps or own.ooms)
+        return self._scripts.report if self._scripts and not is_newer else None
+
     def _reported(self) -> Engine | None:
         report = self._last.report if self._last else None
-        if report and (report.steps or report.ooms or report.sizes):
+        if report and (report.steps or report.ooms or report.sizes or report.streamed_bytes):
             return self._last
         return self._notable or self._last
 
@@ -174,24 +180,29 @@ class _Magics:
             return None
         extension, options = self._extension, self._always
         cell = extension.cell_magics.cell
-        self._tell_of_other_processes(cell)
         wants_a_view = bool(options.view or options.interval)
         monitored = Monitored(extension, options, shared, with_view=wants_a_view)
         if options.batch_size and _USES_THE_SIZES.search(cell.text):
-            return _EngineInView(extension, self._engine(cell, options), monitored)
+            around = self._with_scripts(cell, options, monitored)
+            return _EngineInView(extension, self._engine(cell, options), around)
         splitting = Namespace(**vars(options) | {"batch_size": None})
         is_monitored = wants_a_view or options.max_temp is not None
         around = monitored if is_monitored else nullcontext()
-        return _OnStandby(lambda: _EngineInView(extension, self._engine(cell, splitting), around))
+        standby = _OnStandby(
+            lambda: _EngineInView(extension, self._engine(cell, splitting), around)
+        )
+        return self._with_scripts(cell, options, standby)
 
-    def _tell_of_other_processes(self, cell: Cell) -> None:
-        is_script = _SHELL_CELL.search(cell.text)
-        commands = cell.text.splitlines() if is_script else _SHELL_LINE.findall(cell.text)
-        if any(_STARTS_PYTHON.search(each) and " install " not in each for each in commands):
-            self._extension.notes.say(
-                "This cell starts another Python process, which the magic cannot reach. Start the "
-                "script with `%run` instead, or put `with jupyter_gpu.fitbatch():` around its loop."
-            )
+    def _with_scripts(self, cell: Cell, options: Namespace, inner: Manager) -> Manager:
+        scripts = Scripts(self._extension, cell.text, options)
+        if not scripts.may_start:
+            return inner
+        before = self._last
+        return _WithScripts(scripts, inner, lambda: self._note_scripts(scripts, before))
+
+    def _note_scripts(self, scripts: Scripts, before: Engine | None) -> None:
+        if scripts.have_reported:
+            self._scripts, self._before_scripts = scripts, before
 
     def _engine(self, cell: Cell, options: Namespace) -> Engine:
         from jupyter_gpu.fitting import Engine, Options, Remembered  # imports torch
@@ -200,6 +211,8 @@ class _Magics:
         shell: Any = extension.shell
         chosen = Options(options.micro_batch, options.max_memory, options.exact, options.batch_size)
         self._notable = self._reported()
+        if self._report_of_a_script() is None:
+            self._scripts = None
         with _refusing_options():
             engine = self._last = Engine(
                 chosen,
@@ -250,6 +263,23 @@ class _OnStandby:
         manager, self._entered = self._entered, None
         if manager:
             manager.__exit__(kind, error, traceback)
+
+
+class _WithScripts:
+    """The scripts' last notices come before the inner manager ends."""
+
+    def __init__(self, scripts: Scripts, inner: Manager, afterwards: Callable[[], None]) -> None:
+        self._scripts, self._inner, self._afterwards = scripts, inner, afterwards
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(self._inner)
+            stack.callback(self._afterwards)
+            stack.enter_context(self._scripts.protected())
+            self._stack = stack.pop_all()
+
+    def __exit__(self, *ending: Any) -> None:
+        self._stack.__exit__(*ending)
 
 
 class _EngineInView:

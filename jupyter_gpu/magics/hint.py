@@ -9,6 +9,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
+from jupyter_gpu.advice.choosing import idle_cards
 from jupyter_gpu.magics.extension import Extension
 from jupyter_gpu.magics.wrapping import inside_a_cell
 from jupyter_gpu.monitor import torch_counters
@@ -26,8 +27,8 @@ _FOR_A_STEP = (
     "Or run `%gpu free` to get memory back. "
 )
 _FOR_WEIGHTS = (
-    "Run `%gpu free` to get memory back, or load a smaller or quantized model. "
-    "Its weights found no room, so a smaller batch would not help. "
+    "Put `%%fitbatch` on the cell's first line and run it again, to stream the weights that find "
+    "no room. It is quicker to load a smaller or quantized model, or to run `%gpu free`. "
 )
 
 
@@ -42,7 +43,10 @@ def _after_cell(extension: Extension, result: Any) -> None:
     try:
         if torch_counters.started() and not inside_a_cell() and _is_unexplained_oom(error):
             text = _FOR_WEIGHTS if _was_placing_weights(error) else _FOR_A_STEP
-            show(extension.shell, Answer(Note("jupyter_gpu", text + _who_holds(extension))))
+            show(
+                extension.shell,
+                Answer(Note("jupyter_gpu", text + _who_holds(extension) + _idle(extension))),
+            )
     except Exception:
         _log.debug("The hint failed", exc_info=True)
 
@@ -65,6 +69,16 @@ def _was_placing_weights(error: BaseException) -> bool:
         if name == "from_pretrained" or isinstance(frame.f_locals.get("self"), nn.Module):
             methods.add(name)
     return "forward" not in methods and bool(methods & {"__init__", "_apply", "from_pretrained"})
+
+
+def _idle(extension: Extension) -> str:
+    sample = extension.sampler.sample(timeout=2)  # so a driver that hangs is not asked again
+    cards = torch_counters.read_all()
+    found = idle_cards() if sample and not sample.is_silent and len(sample.gpus) > 1 else None
+    names = [f"cuda:{i}" for i in found or () if not (i in cards and cards[i].tensors)]
+    if not names:
+        return ""
+    return f" Nobody uses {' or '.join(names)}, where `%%fitbatch` would keep what does not fit."
 
 
 def _who_holds(extension: Extension) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from jupyter_gpu.magics import standby
+from jupyter_gpu import standby
 from jupyter_gpu.magics.extension import Command, Extension
 from jupyter_gpu.units import format_bytes
 from jupyter_gpu.views.answer import Answer, Table

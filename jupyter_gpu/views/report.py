@@ -47,6 +47,9 @@ def answer(report: Report) -> Answer:
         f"In all, {format_bytes(report.paged_bytes)} went to host memory and back."
         if report.paged_bytes
         else None,
+        f"In all, {format_bytes(report.streamed_bytes)} of weights were streamed to the GPU."
+        if report.streamed_bytes
+        else None,
         where if total else None,
         bar if total else None,
     )
@@ -62,7 +65,7 @@ def _headline(report: Report) -> str:
         return f"{steps} Then the cell failed with {report.error}."
     if report.error:
         steps += " Then the cell was interrupted."
-    if not (report.sizes or report.ooms):
+    if not (report.sizes or report.ooms or report.streamed_bytes):
         return f"{steps} Everything fit, so nothing was split."
     if report.exact:
         return f"{steps} The result is the same as with enough memory, up to rounding."

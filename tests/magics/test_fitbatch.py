@@ -100,26 +100,6 @@ def test_tracebacks_have_none_of_our_frames(kernel):
         assert "1 %%fitbatch --micro-batch 8\n" in text
 
 
-@pytest.mark.parametrize(
-    ("cell", "told"),
-    [
-        ("!python absent.py --epochs 3", True),
-        ("import sys\nout = !{sys.executable} -m absent", True),
-        ("%%bash\ncd . && python3 absent.py || true", True),
-        ("!python --version", False),
-        ("!echo pip install python x", False),
-        ("print('python train.py')", False),
-    ],
-)
-def test_a_cell_is_told_that_another_process_is_out_of_reach(kernel, cell, told):
-    kernel.run("%fitbatch on")
-    assert ("cannot reach" in kernel.run(cell).text) == told
-
-
-def test_so_is_a_cell_under_the_magic(kernel):
-    assert "cannot reach" in kernel.run("%%fitbatch\n!python absent.py").text
-
-
 def test_on_leaves_other_cells_alone_and_imports_no_torch(fresh):
     kernel = fresh
     kernel.run("%fitbatch on --max-memory 1GB")

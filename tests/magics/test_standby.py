@@ -2,7 +2,6 @@ import importlib
 import operator
 
 import pytest
-
 from jupyter_gpu.magics.standby import _DOORS
 
 

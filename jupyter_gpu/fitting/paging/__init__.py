@@ -11,13 +11,14 @@ A dispatch mode sees every operator, in the forward, the loss, the backward and 
 A storage that is away keeps its identity and has no bytes, so views, autograd and the user's
 variables notice nothing. BatchNorm, dropout masks, hooks and side effects are the plain cell's.
 
-Optimizer state goes first, since it is needed last. Then come the tensors that were made under the
-mode, least recently used first: the backward needs the oldest activations last, so each crosses
-once. Older tensors go only if all that is too little, and weights never.
+Idle weights go first, and then optimizer state, since it is needed last. Then come the tensors that
+were made under the mode, least recently used first: the backward needs the oldest activations last,
+so each crosses once. Older tensors go only if all that is too little. weights.py tells when weights
+that are in use go, and places.py where a page waits.
 
 Copies are queued on the stream that computes, into pinned buffers that are reused. After one wait
-at the first copy, the stream's order is all the synchronization that they need. The price is that
-they do not overlap with kernels.
+at the first copy, the stream's order is all the synchronization that they need. Only ahead.py has
+a second stream, for pages that are about to be needed.
 
 A page is *pinned* while it may not leave the card. Only buffers.py means page-locked by that word.
 
@@ -27,7 +28,8 @@ Invariants:
 - An operator is run again only from the generator state and the running statistics that it had.
 - At every line, a storage has its data or a page that knows where that is. So `stop` can undo
   paging after any error or interrupt, with no new memory. What no longer fits then becomes an
-  ordinary host tensor.
+  ordinary host tensor, unless it is a weight. Then the pager goes on, into the next session.
+- A weight's `backing` has its very bytes. Whatever may write to the weight forgets that.
 """
 
 from jupyter_gpu.fitting.paging.mode import PagingMode

@@ -53,7 +53,8 @@ class Whereabouts(NamedTuple):
 
 
 def is_lingering() -> bool:
-    return bool(_lingering)
+    """Whether a pager has had to go on after its cell. Ask between cells."""
+    return bool(_running)
 
 
 class Pager:

@@ -80,25 +80,27 @@ def _places(sizes: Counter[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def weights_ended(journal: Journal, away: Whereabouts, staying: Whereabouts, size: int) -> None:
+def weights_ended(
+    journal: Journal, away: Whereabouts, staying: Whereabouts | None, size: int
+) -> None:
     """With what was `away` as the cell ended, what is `staying` so, and all that was streamed."""
     journal.streamed_bytes = size
-    if left := staying.weights_in_use + staying.idle_weights:
+    if staying and (left := staying.weights_in_use + staying.idle_weights):
         text = (
             f"The GPU has no room for all weights, so {format_bytes(left.total())} of them wait in "
-            f"{_places(left)}. Later cells can use them as usual, with or without the magic. "
-            "They come back after a cell that leaves room."
+            f"{_places(left)}. They can be used as usual, also in plain cells. "
+            "Once a cell leaves room, they come back."
         )
         journal.tell("weights", text)
     elif idle := away.idle_weights:
-        text = (
-            f"{format_bytes(idle.total())} of weights that this cell did not use made room for it"
-        )
+        text = f"{format_bytes(idle.total())} of weights that were not in use made room"
         journal.tell("weights", f"{text} in {_places(idle)}, and are back on the GPU.")
     for place, borrowed in away.others.items():
         if "cuda" in place:
             text = f"{format_bytes(borrowed)} that found no room on the GPU were kept on {place}"
-            journal.tell(place, text + (", and stay there." if staying.others[place] else "."))
+            journal.tell(
+                place, text + (", and stay there." if staying and staying.others[place] else ".")
+            )
 
 
 def _not_split(step: Step, called: Iterable[nn.Module]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from jupyter_gpu.units import format_bytes
 
@@ -56,6 +56,17 @@ class Report:
     memory: Memory = Memory()
     error: str | None = None  # the class of the exception that ended the cell
     streamed_bytes: int = 0  # of weights that were fetched to the GPU
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> Report:
+        """As `dataclasses.asdict` has made it, in another process."""
+        parts: dict[str, Any] = {
+            "ooms": tuple(Oom(**each) for each in fields["ooms"]),
+            "sizes": tuple(Size(**each) for each in fields["sizes"]),
+            "differences": tuple(fields["differences"]),
+            "memory": Memory(**fields["memory"]),
+        }
+        return Report(**fields | parts)
 
     @property
     def exact(self) -> bool:

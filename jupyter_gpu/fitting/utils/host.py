@@ -22,12 +22,12 @@ from jupyter_gpu.units import format_bytes
 
 _RESERVE = 1 << 29
 _CGROUPS = [
-    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", ("active_file", "inactive_file")),
     (
         Path("/sys/fs/cgroup/memory"),
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
-        "total_inactive_file",
+        ("total_active_file", "total_inactive_file"),
     ),
 ]
 _WORTH_CHECKING = 1 << 24
@@ -55,7 +55,7 @@ def available() -> int:
         with suppress(OSError, ValueError, KeyError):  # no such group, or no limit on it
             counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
             most, now = (int((folder / name).read_text()) for name in (limit, used))
-            return min(free, most - now + int(counters[cache]))
+            return min(free, most - now + sum(int(counters[name]) for name in cache))
     return free
 
 

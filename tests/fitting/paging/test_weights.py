@@ -193,7 +193,7 @@ def test_an_idle_model_leaves_before_anything_else_and_comes_back(saved, capsys)
         assert is_whole(first) and not torch._C._len_torch_dispatch_stack()
     assert fit.report.ooms and not (fit.report.sizes or fit.report.paged_bytes), fit.report
     assert job.distance(plain) < 1e-9 and logits_of(first).equal(logits)
-    assert "that this cell did not use made room" in capsys.readouterr().err
+    assert "that were not in use made room" in capsys.readouterr().err
 
 
 @contextmanager

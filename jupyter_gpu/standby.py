@@ -1,8 +1,8 @@
-"""Waits for a cell's first model call, at next to no cost and without importing torch.
+"""Waits for the first model of a cell or a script, at next to no cost and without importing torch.
 
-While the cell runs, the ways into a model or a backward are patched. The first call through one
-takes the patches back, wakes the engine, and goes in again by whatever the engine has put there. A
-library that the cell itself imports is patched as soon as it has loaded.
+While the cell runs, the ways to make, move or call a model, and into a backward, are patched. The
+first call through one takes the patches back, wakes the engine, and goes in again by whatever the
+engine has put there. A library that the cell itself imports is patched as soon as it has loaded.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
@@ -30,18 +31,23 @@ class _Door(NamedTuple):
 
 
 _DOORS = {
-    # To replace `__call__` itself, Python would have to visit every subclass.
-    "torch.nn.modules.module": _Door("Module", "_call_impl", behind="__call__"),
-    "torch.autograd": _Door(None, "backward"),
+    "torch.nn.modules.module": [
+        # To replace `__call__` itself, Python would have to visit every subclass.
+        _Door("Module", "_call_impl", behind="__call__"),
+        _Door("Module", "to"),
+        _Door("Module", "cuda"),
+    ],
+    "torch.nn.parameter": [_Door("Parameter", "__new__")],
+    "torch.autograd": [_Door(None, "backward")],
     # A run that resumes puts the optimizer's state on the card before it calls the model.
-    "torch.optim.optimizer": _Door("Optimizer", "load_state_dict"),
-    "transformers.generation.utils": _Door("GenerationMixin", "generate"),
+    "torch.optim.optimizer": [_Door("Optimizer", "load_state_dict")],
+    "transformers.generation.utils": [_Door("GenerationMixin", "generate")],
     # Ahead of compiled code, within which the patches must not change.
-    "torch._dynamo.eval_frame": _Door(None, "_callback_from_stance", bool),
+    "torch._dynamo.eval_frame": [_Door(None, "_callback_from_stance", bool)],
     # A `with` block that began before the engine woke must still end through the engine's patch.
-    "torch.autograd.grad_mode": _Door(
-        "inference_mode", "__exit__", lambda *args: False, outlasts=True
-    ),
+    "torch.autograd.grad_mode": [
+        _Door("inference_mode", "__exit__", lambda *args: False, outlasts=True)
+    ],
 }
 _held = 0
 
@@ -103,14 +109,18 @@ class Standby:
         return spec
 
     def _patch(self, module: ModuleType) -> None:
-        door = _DOORS[module.__name__]
+        for door in _DOORS[module.__name__]:
+            self._patch_door(module, door)
+
+    def _patch_door(self, module: ModuleType, door: _Door) -> None:
         owner = getattr(module, door.owner, None) if door.owner else module
         if (original := getattr(owner, door.name, None)) is None:
             return
 
         @functools.wraps(original)
         def enter(*args: Any, **kwargs: Any) -> Any:
-            if sys.modules["torch"].compiler.is_compiling():
+            compiler = vars(sys.modules["torch"]).get("compiler")  # none while torch is loading
+            if compiler is None or compiler.is_compiling():
                 return original(*args, **kwargs)
             if door.wakes(*args, **kwargs) and self._may_wake():
                 self.stop()
@@ -126,10 +136,19 @@ class Standby:
     def _may_wake(self) -> bool:
         """Not in a DataLoader's worker, nor where the cell has started an engine of its own.
 
-        Nor within a backward, which ends by putting back the modes that it began with.
+        Nor within a backward, which ends by putting back the modes that it began with. Nor while
+        a library that the engine uses is half imported.
         """
         if _held or not self._is_waiting or self._home != (os.getpid(), get_ident()):
+            return False
+        if _is_importing():
             return False
         engine = sys.modules.get("jupyter_gpu.fitting")
         in_backward = sys.modules["torch"]._C._current_graph_task_id() != -1
         return not (in_backward or (engine and engine.is_running()))
+
+
+def _is_importing() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = (f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>")
+    return any(name.partition(".")[0] in ("torch", "jupyter_gpu") for name in modules)
