@@ -113,7 +113,7 @@ def test_trl_is_split_and_learns(start_cuda_kernel):
 @pytest.mark.long
 def test_a_model_that_is_larger_than_the_card_writes_the_same_text(start_cuda_kernel):
     text = on_the_card("larger_than_the_card.ipynb", start_cuda_kernel())
-    assert "of them from the model's files" in text and "The same text: True" in text, text
+    assert "each call of GPT2LMHeadModel fetches" in text and "The same text: True" in text, text
 
 
 @pytest.mark.card

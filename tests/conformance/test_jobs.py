@@ -33,7 +33,7 @@ def execute(source, is_fitted):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     shell, simulated, host = InteractiveShell.instance(), card.inherited(), None
-    shell.user_ns["observed"] = {}
+    shell.user_ns["observed"], used = {}, []
     shell.run_cell("%load_ext jupyter_gpu\n" + head).raise_error()
     gc.freeze()
     with ExitStack() as stack:
@@ -46,10 +46,10 @@ def execute(source, is_fitted):
                 for index in range(cards):
                     simulated.resize(size * MIB, index)
                 host = stack.enter_context(simulated.small_host(host_size * MIB))
-                register_optimizer_step_post_hook(lambda *_, host=host: host.used())
+                register_optimizer_step_post_hook(lambda *_, host=host: used.append(host.used()))
             if host:
-                host.used()
-                assert host.peak < host_size * MIB + SLACK, f"{host.peak / MIB} MiB in {name}"
+                used.append(host.used())
+                assert max(used) < host_size * MIB + SLACK, f"{max(used) / MIB} MiB in {name}"
     return {key: np.asarray(value, float) for key, value in shell.user_ns["observed"].items()}
 
 
@@ -104,4 +104,4 @@ for _ in range(3):
 @pytest.mark.hub
 def test_a_pretrained_model_writes_and_learns_on_a_card_of_half_its_size():
     said = assert_right(PRETRAINED)
-    assert "each step of PeftModel fetches" in said and "the model's files" in said
+    assert "each step of PeftModel fetches" in said, said

@@ -12,7 +12,10 @@ def thaw():
 @pytest.fixture(autouse=True)
 def frozen_heap(thaw):
     """Earlier tests' garbage must not free memory now, and a whole collection takes long."""
+    from jupyter_gpu import fitting
+
     gc.collect()
+    fitting.keep_weights()  # as after each cell, so that no earlier test's model keeps the pager on
     gc.freeze()
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import gc
+import shutil
 import threading
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
-from jupyter_gpu.fitting.paging import PagingMode
+from jupyter_gpu.fitting.paging import PagingMode, mode
 from jupyter_gpu.fitting.session.session import Session
 from jupyter_gpu.fitting.steps import Safety, Shortage
 from jupyter_gpu.fitting.utils import host, self_test
@@ -66,6 +68,15 @@ def full_host():
     """The host has no room to page to, beyond its reserve."""
     with mock.patch.multiple(host, available=lambda: 0, _WORTH_CHECKING=0):
         yield
+
+
+def full_disk():
+    return mock.patch.object(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+
+
+def weights_stay():
+    """As those do that are small. Otherwise the plain job's would be idle, and make room."""
+    return mock.patch.object(mode, "_WORTH_STREAMING", 2**60)
 
 
 def only_paged():

@@ -79,7 +79,7 @@ def test_an_earlier_model_is_named_and_deleting_it_helps():
         job = Job(large, rows=4)
         capped.cap(capped.live() + 2**18)
     """
-    cell = "%%fitbatch\nwith full_host():\n    job.run()"
+    cell = "%%fitbatch\nwith full_host(), full_disk():\n    job.run()"
     *_, failed = notebook(textwrap.dedent(setup), cell)
     assert failed.error == "OutOfMemoryError" and "`first` holds 2.0 MiB" in failed.stderr
     assert "`job`" not in failed.stderr and "batch size" not in failed.stderr
@@ -105,7 +105,9 @@ def test_a_model_that_is_too_large_to_move():
         pytest.skip("there is nowhere to move it")
     setup = "model = nn.Linear(1024, 1024)\ncapped.cap(3 * 2**20)"
     _, failed, halved = notebook(
-        setup, "%%fitbatch\nmodel.to(DEVICE)", "%%fitbatch\nmodel.bfloat16().to(DEVICE)"
+        setup,
+        "%%fitbatch\nwith full_host(), full_disk():\n    model.to(DEVICE)",
+        "%%fitbatch\nmodel.bfloat16().to(DEVICE)",
     )
     assert "the weights of Linear (4.0 MiB) found no room" in failed.stderr
     assert "bfloat16" in failed.stderr and "data set" not in failed.stderr

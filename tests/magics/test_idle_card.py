@@ -18,10 +18,13 @@ OTHER = {"pid": 1, "type": "C", "used_mib": 300}
 
 
 @pytest.fixture
-def two_cards(start_cuda_kernel, nvml, tmp_path):
-    def start(**env):
+def two_cards(start_cuda_kernel, nvml, tmp_path, monkeypatch):
+    def start(display=False, **env):
+        def load(*machine, real=nvml.load):  # a display is asked for once, as the kernel starts
+            real(*machine).set(1, used_mib=0, processes=[], display_active=display)
+
+        monkeypatch.setattr(nvml, "load", load)
         kernel = start_cuda_kernel(CARD_COUNT="2", TMPDIR=str(tmp_path), **env)
-        nvml.set(1, used_mib=0, processes=[], display_active=False)
         kernel.run(SETUP)
         return kernel
 
@@ -45,10 +48,8 @@ def test_an_idle_card_is_named_used_before_the_host_and_given_back(two_cards):
 
 def test_a_card_that_is_not_free_to_take_is_left_alone(two_cards, nvml, tmp_path, monkeypatch):
     kernel = two_cards()
-    idle = {"used_mib": 0, "processes": [], "display_active": False}
+    idle = {"used_mib": 0, "processes": []}
     for change in (
-        {"display_active": True},
-        {"display_active": None},
         {"processes": [OTHER], "used_mib": 300},
         {"used_mib": 300},  # by a process in another container
     ):
@@ -66,3 +67,8 @@ def test_a_hidden_card_is_left_alone(two_cards):
     kernel = two_cards(CUDA_VISIBLE_DEVICES="0")
     assert "idle" not in kernel.run("%%fitbatch\njob.step()").text
     assert kernel.value("(job.distance(plain) < 1e-9, card.counters()['contexts'])") == (True, 1)
+
+
+@pytest.mark.parametrize("display", [True, None])
+def test_so_is_one_that_may_drive_a_display(two_cards, display):
+    assert not is_borrowed(two_cards(display))

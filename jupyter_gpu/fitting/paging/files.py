@@ -76,9 +76,13 @@ class ModelFiles:
     def same_bytes(self, origin: Origin, data: Storage) -> Storage | None:
         """That part of the file, if it is what the card has."""
         try:
+            if not os.path.isfile(origin.path):  # it may be a device
+                return None
             mapping = self._mapping_for(origin)
             array = np.frombuffer(mapping, np.uint8, data.nbytes(), origin.offset)
         except (OSError, ValueError):  # it has gone, or is shorter now
+            return None
+        if not _is_safetensors(mapping):
             return None
         theirs, ours = torch.from_numpy(array), host.as_bytes(data, data.device)
         parts = zip(theirs.split(_COMPARED_AT_ONCE), ours.split(_COMPARED_AT_ONCE), strict=True)
@@ -94,7 +98,11 @@ class ModelFiles:
         now = (status.st_dev, status.st_ino), _stamp_of(status)
         if mapping is None or origin.offset in mapping.lent or (mapping.file, mapping.stamp) != now:
             descriptor = os.open(origin.path, os.O_RDONLY)
-            mapping = _Mapping(descriptor, 0, access=mmap.ACCESS_COPY)
+            try:
+                mapping = _Mapping(descriptor, 0, access=mmap.ACCESS_COPY)
+            except (OSError, ValueError):
+                os.close(descriptor)
+                raise
             weakref.finalize(mapping, os.close, descriptor)
             mapping.path, mapping.descriptor, mapping.lent = origin.path, descriptor, set()
             mapping.file, mapping.stamp = now
@@ -125,11 +133,15 @@ class ModelFiles:
 def _region_in(line: bytes) -> tuple[range, Origin | None]:
     addresses, _, offset, _, _, *name = os.fsdecode(line).split(maxsplit=5)
     start, end = (int(each, 16) for each in addresses.split("-"))
-    # Of this format alone we know the writer, and so learn before a file is overwritten.
-    # In Hugging Face's cache a file is named by its hash, and never changes.
-    path = "".join(name)
-    is_a_model = path.endswith(".safetensors") or Path(path).parent.name == "blobs"
-    return range(start, end), Origin(path, int(offset, 16)) if is_a_model else None
+    return range(start, end), Origin(name[0], int(offset, 16)) if name and name[0].startswith(
+        "/"
+    ) else None
+
+
+def _is_safetensors(mapping: mmap.mmap) -> bool:
+    """Of this format alone we know the writer, and so learn before a file is overwritten."""
+    length_of_header = int.from_bytes(mapping[:8], "little")
+    return mapping[8:9] == b"{" and length_of_header < len(mapping)
 
 
 def _words(data: Tensor) -> Tensor:

@@ -389,9 +389,12 @@ class PagingMode(internals.DispatchMode):
                     self.headroom.keep(device)
                     free = room.ran_out(device, figures)
                     self.weights.review(device)
-                    needed = free + asked
-                    room.failed(key, needed if free >= asked else asked, has_gaps=free >= asked)
-                    need = max(2 * need * (failures > 1), need, needed)
+                    need = max(2 * need * (failures > 1), need, free + asked)
+                    if any(page.tier in WEIGHTS and page.copy is not None for page in pages):
+                        room.found_gaps(device, free)  # which tells nothing of the operator
+                    else:
+                        needed = free + asked
+                        room.failed(key, needed if free >= asked else asked, free >= asked)
                     if self.store.evict(device, need - room.free(device)):
                         continue
                     if not self._last_resort(device, asked):

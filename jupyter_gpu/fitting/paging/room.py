@@ -14,6 +14,7 @@ from jupyter_gpu.fitting.utils import cards
 from jupyter_gpu.fitting.utils.errors import Figures
 
 _MOST_KNOWN = 1 << 15
+_MOST_GAPS = 16  # the card, divided by that
 _LEAST_SPARE, _MOST_SPARE = 1 << 11, 1 << 25
 
 
@@ -81,6 +82,11 @@ class Room:
         self.made(key, size)
         if has_gaps:
             self._with_gaps.add(key)
+
+    def found_gaps(self, device: torch.device, free: int) -> None:
+        """A weight has found no block in that much. That may happen once, for a large one."""
+        most = self._capacities.get(device, 0) // _MOST_GAPS
+        self.margins[device] = max(self.margins[device], min(free, most))
 
     def made(self, key: Hashable | None, size: int) -> None:
         self.largest = max(self.largest, size)

@@ -59,6 +59,7 @@ class Page:
     origin: Origin | None = None
     # Of a weight:
     backing: Storage | None = None  # a copy that is still right, while it is on the card
+    stays: bool = False  # although others are streamed
     used: int = 0  # by the clock in weights.py
     missed: tuple[int, int] = (0, 0)  # the last two times that it had to be fetched
 
@@ -163,7 +164,7 @@ class Store:
         self.has_weights |= tier in WEIGHTS
 
     def tier_in_use(self, weight: Page) -> Tier:
-        if weight.device not in self.streaming:
+        if weight.stays or weight.device not in self.streaming:
             return Tier.WEIGHT
         return Tier.STREAMED if weight.backing is None else Tier.BACKED
 
@@ -283,7 +284,7 @@ class Store:
         self._arrived(page)
         if page.tier in IN_USE:
             self.streamed += page.nbytes
-            page.backing = copy if page.device in self.streaming else None
+            page.backing = copy if page.device in self.streaming and not page.stays else None
             page.tier = self.tier_in_use(page)
         self.place(page, page.tier)
 

@@ -43,14 +43,14 @@ class Oversized:
     """One call of such an operator."""
 
     def __init__(
-        self, store: Store, func: Any, given: dict[str, Any], need: int, may_spill: bool
+        self, store: Store, func: Any, given: dict[str, Any], need: int, is_loading: bool
     ) -> None:
-        """With `may_spill`, a result may be in a scratch file, as a weight that is being made."""
-        self._may_spill = may_spill
+        """While a model `is_loading`, what is made or moved in may be one of its weights."""
         self.need = need  # what it is known to allocate when it runs whole, workspaces included
         self._store, self._func, self._given = store, func, given
         self._operator, self._device = operator_of(func), device_of(given)
         self._operands = named_tensors(given)
+        self._may_be_a_weight = is_loading and self._operator.name in (*_EMPTY, "_to_copy")
 
     def run(self, room: int, on_oom: Callable[[BaseException], object]) -> Any:
         """Raises NotImplementedError, before it has changed anything, if there is no way."""
@@ -59,7 +59,7 @@ class Oversized:
         odd = any(not host.is_array(t) or t.is_conj() or t.is_neg() for t in tensors)
         if (
             odd
-            or (moving_in and not self._may_spill)
+            or (moving_in and not self._may_be_a_weight)
             or operator.draws(self._given)
             or operator.name in ("resize", "set")
         ):
@@ -168,7 +168,7 @@ class Oversized:
     def _away_from_the_start(self, like: Tensor) -> Tensor:
         size = int(like.storage_offset()) * like.element_size() + extent_in_bytes(like)
         buffer = self._store.buffers.take(max(size, 1), card=None)
-        if buffer is None and self._may_spill:
+        if buffer is None and self._may_be_a_weight:
             buffer = self._store.places.scratch.take(max(size, 1))
         if buffer is None:
             self._store.host_is_full = True

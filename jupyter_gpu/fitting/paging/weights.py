@@ -12,6 +12,7 @@ have a copy already leave first, so the same few are streamed in every step.
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -20,6 +21,8 @@ from jupyter_gpu.fitting.paging.room import Room
 from jupyter_gpu.fitting.paging.store import IN_USE, Page, Store, Tier
 
 _FITTING = 0.95  # of the card. Weights that take more leave no room for a step
+_OUTSIZE = 10  # times the median weight
+_FOR_OUTSIZE = 0.6  # of the card, at most
 _LOOKED_AHEAD = 16  # uses
 _MOST_LINKS = 1 << 16
 
@@ -94,10 +97,14 @@ class Weights:
         fixed = sum([page.size for page in self._on(device, (Tier.FIXED,))])
         capacity = self._room.free(device) + store.resident(device) - fixed
         are_too_many = sum([page.size for page in in_use]) > _FITTING * capacity
-        if (are_too_many or device in self._forced) != (device in store.streaming):
-            store.streaming ^= {device}
-            for page in sorted(in_use, key=lambda page: page.used):
-                store.place(page, store.tier_in_use(page))
+        if are_too_many or device in self._forced:
+            store.streaming.add(device)
+        else:
+            store.streaming.discard(device)
+        staying = set() if device in self._forced else _outsize(in_use, _FOR_OUTSIZE * capacity)
+        for page in sorted(in_use, key=lambda page: page.used):
+            page.stays = page in staying
+            store.place(page, store.tier_in_use(page))
 
     def stream(self, device: torch.device, size: int) -> bool:
         """When nothing else can leave. Returns whether that gives room for so many bytes."""
@@ -111,3 +118,14 @@ class Weights:
     def _on(self, device: torch.device | None, tiers: tuple[Tier, ...]) -> list[Page]:
         pages = [page for page in self._store.pages.values() if page.tier in tiers]
         return pages if device is None else [page for page in pages if page.device == device]
+
+
+def _outsize(weights: list[Page], room: float) -> set[Page]:
+    """Such as an embedding. To stream it, that much more would have to be kept free."""
+    typical = statistics.median([page.size for page in weights] or [0])
+    found = set()
+    for page in sorted(weights, key=lambda page: -page.size):
+        if _OUTSIZE * typical < page.size <= room:
+            found.add(page)
+            room -= page.size
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
@@ -62,6 +63,7 @@ class Journal:
         self.growth: Callable[[], str | None] | None = None  # names what grows with each step
         self.finder: Callable[[], str | None] | None = None  # names a search for a batch size
         self.waiting: dict[Hashable, _Note] = {}
+        self.counts: Counter[Hashable] = Counter()  # for notices that wait for a second time
         self._on_oom = on_oom
         self._ooms: list[Oom] = []
         self._sizes: dict[tuple[str, bool, int | None, int, int | None, Method], int] = {}
@@ -138,9 +140,6 @@ class Journal:
             self.say(
                 f"Making room: {format_bytes(self._put_away)} of weights have left the GPU so far."
             )
-
-    def has_told(self, topic: Hashable) -> bool:
-        return topic in self._told
 
     def paging_ended(self, total: int, state: int, stranded: int) -> None:
         self.paged_bytes = total

@@ -63,7 +63,9 @@ def streamed(
     called: Iterable[nn.Module],
 ) -> None:
     """After `subject`, such as a model's step, has fetched `size` bytes or all that is away."""
-    if journal.has_told(topic := ("streamed", subject)):
+    topic = "streamed", subject
+    journal.counts[topic] += 1
+    if journal.counts[topic] != (2 if size else 1):  # a first step fetches more than later ones
         return
     away = whereabouts().weights_in_use
     advice = weights.advice_for([weight for model in called for weight in model.parameters()])

@@ -55,7 +55,10 @@ class Shortage:
     def step_ended(self, step: Step, sent: int) -> None:
         """`sent` is what the pager has moved in it."""
         kind = self._kinds[step.kind]
-        if sent or step.has_run_out or any(plan.saves_memory for plan in step.plans):
+        has_needed_more = sent or any(plan.saves_memory for plan in step.plans)
+        if self._pager.has_weights_away and not has_needed_more:
+            kind.steps_left = 0  # weights have made room, and no plan would change that
+        elif has_needed_more or step.has_run_out:
             self.lacked(step)
         elif kind.steps_left:
             kind.steps_left -= 1

@@ -1,4 +1,4 @@
-"""A saved language model of 1.3 times the card is loaded and prompted, also in a later plain cell."""
+"""A saved language model of 1.3 times the card is loaded, and prompted in two cells."""
 
 # card 160 MiB, host 128 MiB, cards 1
 import torch

@@ -15,7 +15,7 @@ DRAWING = """bernoulli empty_like exponential native_dropout normal rand_like ra
     randn_like random uniform"""  # or without values for another reason
 OF_CUDA = """_cudnn_rnn _fused_rms_norm _fused_rms_norm_backward _thnn_fused_gru_cell
     _thnn_fused_lstm_cell cudnn_batch_norm cudnn_batch_norm_backward cudnn_grid_sampler
-    miopen_batch_norm"""
+    cudnn_grid_sampler_backward miopen_batch_norm"""
 OURS = "jupyter_gpu::by_sample jupyter_gpu::by_sample_backward"  # see recording/test_layers.py
 
 

@@ -71,7 +71,7 @@ def test_gradients_that_were_left_on_the_host_are_taken_back(card, later):
 
     plain, job = heavy(torch.optim.SGD), heavy(torch.optim.SGD)
     run(plain, nullcontext)
-    with harness.room(card, 0.6 * job.weights().nbytes):
+    with harness.room(card, 0.6 * job.weights().nbytes), harness.weights_stay():
         assert run(job, jupyter_gpu.fitbatch)
     assert apart(job.weights(), plain.weights()) < ROUNDING
     assert apart(*(flat(w.grad for w in j.model.parameters()) for j in (job, plain))) < ROUNDING

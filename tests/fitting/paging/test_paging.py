@@ -35,7 +35,7 @@ def plain_and_fitted(capped, share, make, run=Job.run):
     torch.manual_seed(1)
     need = harness.peak_of(capped, lambda: run(plain))
     torch.manual_seed(1)
-    with harness.room(capped, share * need), jupyter_gpu.fitbatch() as fit:
+    with harness.room(capped, share * need), harness.weights_stay(), jupyter_gpu.fitbatch() as fit:
         run(job)
     assert fit.report.paged_bytes and fit.report.exact
     return plain, job, fit.report

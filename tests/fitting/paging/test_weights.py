@@ -278,22 +278,20 @@ def test_its_file_may_be_deleted_but_a_write_to_that_is_an_error(saved, tmp_path
             logits_of(model)
 
 
-def test_what_no_place_can_hold_is_refused_before_anything_moves(saved, monkeypatch):
+def test_what_no_place_can_hold_is_refused_before_anything_moves(saved):
     model = Llama.from_pretrained(saved)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 0))
     with pytest.raises(torch.OutOfMemoryError), cuda.room(ROOM), harness.full_host():  # noqa: SIM117
-        with jupyter_gpu.fitbatch() as fit:
+        with harness.full_disk(), jupyter_gpu.fitbatch() as fit:
             model.to("cuda", torch.float64)
     assert "would take 382 MiB" in fit.report.refusal and "Nothing was moved" in fit.report.refusal
     assert {(x.device.type, x.dtype) for x in model.parameters()} == {("cpu", torch.float32)}
 
 
-def test_a_move_that_fails_half_way_is_taken_back(monkeypatch):
+def test_a_move_that_fails_half_way_is_taken_back():
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(48)))
     expected = flat(model.parameters())
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 0))
     with pytest.raises(torch.OutOfMemoryError), cuda.room(ROOM), harness.full_host():  # noqa: SIM117
-        with jupyter_gpu.fitbatch() as fit:
+        with harness.full_disk(), jupyter_gpu.fitbatch() as fit:
             model.cuda()
     assert "weights of Sequential (192 MiB)" in fit.report.refusal
     assert (
