@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
-from jupyter_gpu.fitting.paging import PagingMode, mode
+from jupyter_gpu.fitting.paging import PagingMode, weights
 from jupyter_gpu.fitting.session.session import Session
 from jupyter_gpu.fitting.steps import Safety, Shortage
 from jupyter_gpu.fitting.utils import host, self_test
@@ -76,7 +76,7 @@ def full_disk():
 
 def weights_stay():
     """As those do that are small. Otherwise the plain job's would be idle, and make room."""
-    return mock.patch.object(mode, "_WORTH_STREAMING", 2**60)
+    return mock.patch.object(weights, "_WORTH_STREAMING", 2**60)
 
 
 def only_paged():

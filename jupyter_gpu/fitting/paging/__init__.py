@@ -38,9 +38,9 @@ from jupyter_gpu.fitting.paging.optimizers import (
     one_weight_at_a_time,
     step_will_run_out,
 )
-from jupyter_gpu.fitting.paging.pager import Pager, Whereabouts, is_lingering
+from jupyter_gpu.fitting.paging.pager import Pager, is_lingering
 from jupyter_gpu.fitting.paging.places import IdleCards
-from jupyter_gpu.fitting.paging.store import Tier
+from jupyter_gpu.fitting.paging.store import Tier, Whereabouts
 
 __all__ = [
     "USUAL_OPTIMIZERS",

@@ -21,7 +21,7 @@ from jupyter_gpu.fitting.paging.mode import PagingMode
 from jupyter_gpu.fitting.paging.optimizers import state_of, weights_of
 from jupyter_gpu.fitting.paging.store import STATE, WEIGHTS, Page, Store, Tier
 from jupyter_gpu.fitting.utils import graph, heap, host, internals, modes
-from jupyter_gpu.fitting.utils.errors import is_oom
+from jupyter_gpu.fitting.utils.errors import FitbatchError, is_oom
 
 
 def has_to_go_on(mode: PagingMode) -> bool:
@@ -29,6 +29,27 @@ def has_to_go_on(mode: PagingMode) -> bool:
 
     A model on the CPU would be of no use to later cells, so its weights go on being paged.
     """
+    store = mode.store
+    store.sweep()
+    if mode.weights.may_move and any(page.tier is Tier.MADE for page in store.away.values()):
+        for tensor in heap.arrays():  # such as the weights of a copy, which nothing has used yet
+            if isinstance(tensor, torch.nn.Parameter):
+                mode.page_of(tensor)
+    mode.weights.retire_all()
+    try:
+        if not _could_fetch_weights(mode):
+            return True
+    except FitbatchError:  # a file has changed, which whoever reads that weight is told
+        return True
+    for page in list(store.pages.values()):  # what follows must not send them away again
+        if page.tier in WEIGHTS:
+            store.fix(page)
+    store.places.stop_borrowing()
+    return False
+
+
+def _could_fetch_weights(mode: PagingMode) -> bool:
+    """Optimizer state makes room for them, unless it would go to the borrowed card."""
     store = mode.store
     away = [page for page in store.away.values() if page.tier in WEIGHTS or _is_on_a_card(page)]
     if away:
@@ -38,9 +59,9 @@ def has_to_go_on(mode: PagingMode) -> bool:
         lacking = sum(page.size for page in away if page.device == card) - mode.room.free(card)
         of_state = store.movable(card, Tier.DUE_STATE, first=Tier.IDLE_STATE)
         if lacking > sum(page.size for page in of_state) * (not store.places.borrowed):
-            return True
+            return False
         store.evict(card, lacking, Tier.DUE_STATE, first=Tier.IDLE_STATE)
-    return not fetch_all(mode, away)
+    return fetch_all(mode, away)
 
 
 def _is_on_a_card(page: Page) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -18,13 +19,14 @@ from jupyter_gpu.fitting.operators import (
     device_of,
     flat_tensors,
     is_for_a_subclass,
-    is_foreign,
     operator_of,
     results_in,
     view_without_data,
 )
 from jupyter_gpu.fitting.paging.compaction import compact
+from jupyter_gpu.fitting.paging.foresight import look_ahead
 from jupyter_gpu.fitting.paging.headroom import Headroom
+from jupyter_gpu.fitting.paging.lists import one_at_a_time
 from jupyter_gpu.fitting.paging.room import Room, key_of
 from jupyter_gpu.fitting.paging.starts import Start
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Page, Store, Tier
@@ -35,11 +37,8 @@ from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom, mark_unrec
 
 _ADD = torch.ops.aten.add.Tensor
 _TO_COPY = torch.ops.aten._to_copy.default
-_PLACING = "copy", "normal", "uniform", "fill", "zero"  # which tell nothing of a model's use
 _CPU = torch.device("cpu")
 _RNG_STATE = 1 << 13  # bytes at most
-_WORTH_STREAMING = 1 << 16  # bytes of a weight
-_MOST_AHEAD = 2  # pages
 _LARGE = 1 << 20  # bytes, beside which asking the allocator takes little time
 
 
@@ -74,7 +73,7 @@ class PagingMode(internals.DispatchMode):
         self.store, self.lock, self.is_on = Store(), threading.RLock(), True
         self.room = Room(self.store)
         self.weights = Weights(self.store, self.room)
-        self.moves_weights = self.is_in_a_step = False
+        self.is_in_a_step = False  # or else a model may be loading
         self.shortfall = 0  # the most bytes that have been lacking, since that was last reset
         self.headroom = Headroom(self.store, self.lock)
         self.adopts_older = self.evicts = True
@@ -223,22 +222,9 @@ class PagingMode(internals.DispatchMode):
                 tier = Tier.FIXED
             page = self.store.add(storage, tier if made or self.adopts_older else Tier.FIXED, made)
         is_weight = type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
-        if is_weight and page.tier not in WEIGHTS and not self.take_as_a_weight(page):
-            self.fix(page)
+        if is_weight and page.tier not in WEIGHTS and not self.weights.take(page):
+            self.store.fix(page)
         return page
-
-    def take_as_a_weight(self, page: Page) -> bool:
-        """False for one that is not worth moving, or must not be."""
-        is_worth_it = page.device.type == "cuda" and page.nbytes >= _WORTH_STREAMING
-        if is_worth_it and self.moves_weights and page.tier in (Tier.MADE, Tier.OLDER):
-            self.store.place(page, Tier.IDLE_WEIGHT)
-        return page.tier in WEIGHTS
-
-    def fix(self, page: Page) -> None:
-        """It leaves no more, once it is here."""
-        if page.tier is not Tier.FIXED:
-            page.backing = None
-            self.store.place(page, Tier.FIXED)
 
     def _is_the_host(self, device: torch.device) -> bool:
         """Until CUDA starts, the CPU's tensors are the ones to page."""
@@ -258,7 +244,7 @@ class PagingMode(internals.DispatchMode):
                 if operator.name == "set":  # the one operator that takes a storage
                     self._pin_storages(args, pages)
                 if store.has_weights and not operator.is_view:
-                    written = self._note_weights(operator, args, kwargs, pages)
+                    written = self.weights.before(operator, args, kwargs, pages)
             if operator.is_view and not (
                 store.away and any(page.copy is not None for page in pages)
             ):
@@ -280,24 +266,6 @@ class PagingMode(internals.DispatchMode):
                     store.forget_backing(page)
             self.local.operator = None
             self.unpin(pages)
-
-    def _note_weights(
-        self, operator: Operator, args: Any, kwargs: Any, pages: list[Page]
-    ) -> list[Page]:
-        """Returns those that the operator may write to."""
-        written_pages = []
-        weights = [page for page in pages if page.tier in WEIGHTS]
-        # Neither of these schemas has to tell what is written.
-        may_write_any = is_foreign(operator.name) or "batch_norm" in operator.name
-        given = operator.bind(args, kwargs) if weights and operator.writes else {}
-        written = flat_tensors([given[name] for name in operator.writes if name in given])
-        keys = {id(internals.storage_of(x)) for x in written if host.is_array(x)}
-        for page in weights:
-            if operator.name not in _PLACING:
-                self.weights.read(page)
-            if may_write_any or page.key in keys:
-                written_pages.append(page)
-        return written_pages
 
     def _off_the_card(self, options: dict[str, Any]) -> Tensor | None:
         """`cpu()` of a tensor that is away needs no room on the card, as when a model is saved."""
@@ -363,7 +331,9 @@ class PagingMode(internals.DispatchMode):
                         return result
                     self.bring(pages, device, insist=True)  # only the allocator can tell for sure
                 if self.store.away and device.type == "cuda" and device in room.limits:
-                    self._look_ahead(device, need + room.margin(device, key), pages)
+                    with self.lock:
+                        spare = need + room.margin(device, key)
+                        look_ahead(self.store, room, self.weights, device, spare, pages)
                 if start:
                     start.keep()
                 result = func(*args, **kwargs)
@@ -422,30 +392,6 @@ class PagingMode(internals.DispatchMode):
         if self.headroom.give_up() or compact(self.store, device, size):
             return True
         return not (self.above and self.above.can_take_over) and self.weights.stream(device, size)
-
-    def _look_ahead(self, device: torch.device, need: int, operands: list[Page]) -> None:
-        """Sends for the page that is likely to be missed next, if it takes nothing's place."""
-        store, room = self.store, self.room
-        with self.lock:
-            if len(store.ahead.arriving) >= _MOST_AHEAD:
-                return
-            tiers = {page.tier for page in operands}
-            if tiers & WEIGHTS and store.weights_gone[device] and Tier.DUE_STATE not in tiers:
-                likely, spared = self.weights.upcoming(), Tier.STREAMED
-            elif Tier.DUE_STATE in tiers:  # it has left in the order of its use
-                likely = (page for page in store.away.values() if page.tier is Tier.DUE_STATE)
-                spared = Tier.IDLE_STATE
-            elif internals.in_backward():  # which goes through the activations from the last
-                likely = (page for page in reversed(store.away.values()) if page.tier is Tier.MADE)
-                spared, need = Tier.IDLE_STATE, need + room.largest
-            else:
-                return
-            page = next((each for each in likely if each.copy is not None), None)
-            if page is None or page.key in store.ahead.arriving or page.device != device:
-                return
-            store.evict(device, need + page.size - room.free(device), spared)
-            if need + page.size <= room.free(device):
-                store.fetch_ahead(page)
 
     def make_room(self, error: BaseException) -> bool:
         """After an OOM that no operator raised, as in `torch.tensor`. Whether anything left."""
@@ -510,10 +456,10 @@ class PagingMode(internals.DispatchMode):
 
     def forbid_older(self) -> None:
         self.adopts_older = False
-        self.moves_weights &= any(self.store.weights_gone.values())  # then it is too late
+        self.weights.may_move &= any(self.store.weights_gone.values())  # then it is too late
         for page in list(self.store.pages.values()):
-            if page.tier is Tier.OLDER or (page.tier in WEIGHTS and not self.moves_weights):
-                self.fix(page)
+            if page.tier is Tier.OLDER or (page.tier in WEIGHTS and not self.weights.may_move):
+                self.store.fix(page)
 
     def _note(
         self,
@@ -539,7 +485,7 @@ class PagingMode(internals.DispatchMode):
                 ):
                     store.measure(page, storage.nbytes())
                 tier = Tier.IDLE_STATE if page.tier is Tier.DUE_STATE else page.tier
-                self.fix(page) if unseen else store.place(page, tier)
+                self.store.fix(page) if unseen else store.place(page, tier)
             for tensor in results:
                 new = self.page_of(tensor, Tier.FIXED if unseen else Tier.MADE, made=True)
                 if new and new not in pages:
@@ -554,12 +500,12 @@ class PagingMode(internals.DispatchMode):
         return made
 
     def _note_arrival(self, page: Page, source: Tensor) -> None:
-        if self.moves_weights and source.is_cpu and page.nbytes >= _WORTH_STREAMING:
+        if self.weights.may_move and source.is_cpu and page.device.type == "cuda":
             page.has_arrived = not self.is_in_a_step
             if page.has_arrived and page.nbytes == source.nbytes:
                 page.origin = self.store.places.files.origin_of(source)
-        if isinstance(source, torch.nn.Parameter) and not self.take_as_a_weight(page):
-            self.fix(page)
+        if isinstance(source, torch.nn.Parameter) and not self.weights.take(page):
+            self.store.fix(page)
 
     def _count(self, device: torch.device) -> None:
         made = self.store.held[device] - self.store.older[device]
@@ -584,7 +530,7 @@ class PagingMode(internals.DispatchMode):
                     for page in pages:
                         page.pins += 1
             free = room.free(card) if card in room.limits else 0
-            is_loading = self.moves_weights and card.type == "cuda" and not self.is_in_a_step
+            is_loading = self.weights.may_move and card.type == "cuda" and not self.is_in_a_step
             try:
                 oversized = Oversized(store, func, given, room.need(key, lambda: 0), is_loading)
                 result = oversized.run(free, self.on_oom)
@@ -621,21 +567,7 @@ class PagingMode(internals.DispatchMode):
         whole = not is_short and not (operator.writes and tensors and tensors[0].is_cpu)
         if whole or len(tensors) < 2:
             return self._run(func, operator, args, kwargs)
-
-        def part(name: str, value: Any, index: int) -> Any:
-            listed = isinstance(value, list | tuple) or (name == "scalars" and value is not None)
-            return value[index : index + 1] if listed and len(value) == len(tensors) else value
-
-        parts = [
-            self._run(
-                func,
-                operator,
-                tuple(part(n, x, index) for n, x in zip(operator.arguments, args, strict=False)),
-                {name: part(name, value, index) for name, value in kwargs.items()},
-            )
-            for index in range(len(tensors))
-        ]
-        return None if parts[0] is None else [tensor for each in parts for tensor in each]
+        return one_at_a_time(functools.partial(self._run, func, operator), operator, args, kwargs)
 
 
 def _bytes(func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> int | None:

@@ -9,11 +9,10 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -27,12 +26,12 @@ from jupyter_gpu.fitting.paging.ending import (
     state_fits,
 )
 from jupyter_gpu.fitting.paging.mode import Above, PagingMode
+from jupyter_gpu.fitting.paging.models import Models
 from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, state_of, weights_of
 from jupyter_gpu.fitting.paging.places import IdleCards, Places
-from jupyter_gpu.fitting.paging.store import IN_USE, WEIGHTS, Page, Tier
+from jupyter_gpu.fitting.paging.store import WEIGHTS, Tier, Whereabouts
 from jupyter_gpu.fitting.paging.threads import Threads
 from jupyter_gpu.fitting.utils import graph, heap, host, internals, pytree
-from jupyter_gpu.fitting.utils.errors import FitbatchError
 from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.patching import Replaced, Undo
 
@@ -42,14 +41,6 @@ _running: list[Pager] = []  # for the optimizers whose state is on the host
 _lingering: list[Pager] = []  # one at most, which has stopped with weights that have no room
 # Weights on a card whose gradients an earlier cell had to leave on the host.
 _gradients_on_host: Any = WeakIdKeyDictionary()
-
-
-class Whereabouts(NamedTuple):
-    """The bytes that are away, by the name of their place."""
-
-    weights_in_use: Counter[str]
-    idle_weights: Counter[str]
-    others: Counter[str]
 
 
 def is_lingering() -> bool:
@@ -64,8 +55,8 @@ class Pager:
         """One that `moves_weights` may have to go on after `stop`, and the next one takes over."""
         self._moves_weights = moves_weights
         self._idle_cards = idle_cards
-        self.models: Iterable[nn.Module] = ()  # that the cell has called
-        self._met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.called: Iterable[nn.Module] = ()  # the models, by the cell so far
+        self._models: Models | None = None
         self._streamed = 0
         self.on_put_away: Callable[[int], None] = lambda _: None  # as a weight first leaves
         self.mode: PagingMode | None = None
@@ -100,15 +91,10 @@ class Pager:
         return (self.mode.store.places if self.mode else Places()).room_for_weights(device)
 
     def whereabouts(self) -> Whereabouts:
-        found = Whereabouts(Counter(), Counter(), Counter())
-        if self.mode:
-            with self.mode.lock:
-                self.mode.store.sweep()
-                for page in self.mode.store.away.values():
-                    assert page.copy is not None
-                    kind = 0 if page.tier in IN_USE else 1 if page.tier in WEIGHTS else 2
-                    found[kind][self.mode.store.places.name_of(page.copy)] += page.nbytes
-        return found
+        if self.mode is None:
+            return Whereabouts(Counter(), Counter(), Counter())
+        with self.mode.lock:
+            return self.mode.store.whereabouts()
 
     @property
     def has_pages_away(self) -> bool:
@@ -135,9 +121,8 @@ class Pager:
             self._take_over(_lingering[0])
         elif self.mode is None:
             mode = self.mode = PagingMode(self._ran_out)
-            mode.moves_weights = self._moves_weights
+            mode.weights.may_move = self._moves_weights
             self._listen_to(mode)
-            self._met.clear()
             self._doors, self._has_adopted = Doors(mode), False
             _running.append(self)
             self._doors.open()
@@ -153,6 +138,7 @@ class Pager:
     def _listen_to(self, mode: PagingMode) -> None:
         mode.on_oom, mode.store.on_put_away = self._ran_out, self.on_put_away
         mode.store.places.find_idle_cards = self._idle_cards
+        self._models = Models(mode)
 
     def _take_over(self, last: Pager) -> None:
         """The mode stays on throughout."""
@@ -164,41 +150,19 @@ class Pager:
             self._streamed -= mode.store.streamed
             self.mode, self._doors, self._threads = mode, doors, threads
             _running[:] = [self if pager is last else pager for pager in _running]
-            last.mode = last._doors = last._threads = None
+            last.mode = last._models = last._doors = last._threads = None
         _lingering.clear()
         self._listen_to(mode)
         mode.store.places.look_again()
         self.has_run_out, self._has_adopted = True, False
-        self._met.clear()
 
     def note_weights(self, module: nn.Module, new: Tensor | None = None) -> None:
         """As a module gets a new parameter, or once its own have been moved."""
-        weights = _own(module) if new is None else [new]
-        with internals.no_torch_function():
-            weights = [x for x in weights if x is not None and x.is_cuda and not is_lazy(x)]
-        if self.mode and self._doors and weights:
+        if self.mode and self._models and self._doors and torch.cuda.is_initialized():
             self.mode.store.places.files.look_again()
             self._doors.open_writers()
             with internals.no_modes(), self.mode.lock:
-                self._pages_of(module, weights)
-
-    def _pages_of(self, module: nn.Module, weights: Iterable[Tensor | None]) -> list[Page]:
-        """Of those that may be moved. cuDNN looks at an RNN's addresses past the mode."""
-        assert self.mode
-        tensors = heap.arrays(weights)
-        pages = [page for page in map(self.mode.page_of, tensors) if page]
-        if isinstance(module, nn.RNNBase):
-            for page in pages:
-                self.mode.fix(page)
-                self.mode.insist_on(page)
-        return list(filter(self.mode.take_as_a_weight, pages))
-
-    def _meet(self, model: nn.Module) -> None:
-        """Its weights are in use from now on, also those that it has not come to yet."""
-        assert self.mode
-        self._met.add(model)
-        pages = [page for each in model.modules() for page in self._pages_of(each, _own(each))]
-        self.mode.weights.use(pages)
+                self._models.take(module, None if new is None else [new])
 
     def put_under(self, above: Above) -> None:
         """Until it stops."""
@@ -224,7 +188,7 @@ class Pager:
 
     def _adopt(self) -> None:
         """Makes pages of what the step had before the mode came on."""
-        assert self.mode
+        assert self.mode and self._models
         objects = gc.get_objects()
         tensors = [x for x in heap.arrays(objects) if type(x) is Tensor or host.is_weight(x)]
         self._optimizers.update(heap.optimizers(objects))
@@ -247,9 +211,9 @@ class Pager:
             for tensor in tensors:
                 self.mode.page_of(tensor)
             for module in modules if torch.cuda.is_initialized() else ():
-                self._pages_of(module, _own(module))
-            for model in list(self.models):
-                self._meet(model)
+                self._models.take(module)
+            for model in list(self.called):
+                self._models.use(model)
 
     def _mark(self, optimizer: Optimizer, tier: Tier) -> None:
         assert self.mode
@@ -281,9 +245,9 @@ class Pager:
             self.note_model(model)
 
     def note_model(self, model: nn.Module) -> None:
-        if self.mode and self.has_run_out and model not in self._met:
+        if self.mode and self._models and self.has_run_out:
             with internals.no_modes(), self.mode.lock:
-                self._meet(model)
+                self._models.use(model)
 
     def note_loading(self) -> None:
         """A model is being made or moved, so what comes to the card now may be its weights."""
@@ -296,6 +260,9 @@ class Pager:
         A tensor that no step uses, such as an earlier cell's, would otherwise keep the pager on.
         """
         if mode := self.mode:
+            if self._models and self.has_run_out:
+                with mode.lock:
+                    self._models.step_ended()
             was_short, mode.was_short = mode.was_short, False
             if self.has_pages_away and mode.room.limits and not was_short:
                 with internals.no_modes(), mode.lock:
@@ -415,29 +382,13 @@ class Pager:
         assert self._doors
         self._doors.unpin()
         with internals.no_modes(), mode.lock:
-            mode.store.sweep()
-            if mode.moves_weights and any(
-                page.tier is Tier.MADE for page in mode.store.away.values()
-            ):
-                for tensor in heap.arrays():  # such as the weights of a copy, which none has used
-                    if isinstance(tensor, nn.Parameter):
-                        mode.page_of(tensor)
-            mode.weights.retire_all()
-            try:
-                goes_on = mode.moves_weights and has_to_go_on(mode)
-            except FitbatchError:  # a file has changed, which whoever reads that weight is told
-                goes_on = True
-            if goes_on:
-                mode.headroom.give_up()
-                mode.above, mode.on_oom, mode.is_in_a_step = None, lambda _: False, False
-                mode.store.on_put_away = lambda _: None
-                _lingering[:] = [self]
-                return True
-            for page in list(mode.store.pages.values()):
-                if page.tier in WEIGHTS:
-                    mode.fix(page)
-            mode.store.places.stop_borrowing()
-        return False
+            if not has_to_go_on(mode):
+                return False
+            mode.headroom.give_up()
+            mode.above, mode.is_in_a_step = None, False
+            mode.on_oom, mode.store.on_put_away = lambda _: False, lambda _: None
+            _lingering[:] = [self]
+        return True
 
     def _leave_state_on_host(self, mode: PagingMode) -> None:
         if not mode.store.away:
@@ -468,7 +419,7 @@ class Pager:
         _running[:] = [pager for pager in _running if pager is not self]
         _lingering[:] = [pager for pager in _lingering if pager is not self]
         self._sent, self._streamed = self.sent, self.streamed
-        self._doors = self._threads = self.mode = None
+        self._doors = self._threads = self._models = self.mode = None
 
     def take_state(self, optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:
         self._optimizers.add(optimizer)
@@ -490,11 +441,6 @@ class Pager:
                 store.left(page, values)
                 store.place(page, tier)
                 tensor.data = made
-
-
-def _own(module: nn.Module) -> list[Tensor | None]:
-    """It may be half made."""
-    return [x for key in internals.TENSOR_KEYS for x in vars(module).get(key, {}).values()]
 
 
 def _step_from_host(optimizer: Optimizer, moved: list[tuple[Tensor, torch.device]]) -> None:

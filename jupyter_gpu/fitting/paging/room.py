@@ -29,7 +29,7 @@ class Room:
         self.drifts = False  # whether a card has been found to hold more than the pages tell
         self._needs: dict[Hashable, int] = {}
         self._with_gaps: set[Hashable] = set()
-        self.largest = 0  # that any operator has made
+        self._largest = 0
 
     def free(self, device: torch.device) -> int:
         return self.limits[device] + self._store.older[device] - self._store.resident(device)
@@ -55,7 +55,7 @@ class Room:
             self.recount(device)
             self.drifts |= expected > self.free(device) + self.margin(device)
             return self.free(device)
-        if device in self.limits and free < self.free(device) <= free + 2 * self.largest:
+        if device in self.limits and free < self.free(device) <= free + 2 * self._largest:
             free = self.free(device)  # the text counts what the failed operator held by then
         self.found_free(device, free)
         return free
@@ -89,7 +89,7 @@ class Room:
         self.margins[device] = max(self.margins[device], min(free, most))
 
     def made(self, key: Hashable | None, size: int) -> None:
-        self.largest = max(self.largest, size)
+        self._largest = max(self._largest, size)
         if key is not None:
             if len(self._needs) > _MOST_KNOWN:
                 self._needs.clear()

@@ -9,6 +9,7 @@ import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,6 +63,14 @@ class Page:
     stays: bool = False  # although others are streamed
     used: int = 0  # by the clock in weights.py
     missed: tuple[int, int] = (0, 0)  # the last two times that it had to be fetched
+
+
+class Whereabouts(NamedTuple):
+    """The bytes that are away, by the name of their place."""
+
+    weights_in_use: Counter[str]
+    idle_weights: Counter[str]
+    others: Counter[str]
 
 
 class Store:
@@ -162,6 +171,22 @@ class Store:
             )
         page.tier = tier
         self.has_weights |= tier in WEIGHTS
+
+    def fix(self, page: Page) -> None:
+        """It leaves no more, once it is here."""
+        if page.tier is not Tier.FIXED:
+            page.backing = None
+            self.place(page, Tier.FIXED)
+
+    def whereabouts(self) -> Whereabouts:
+        self.sweep()
+        found = Whereabouts(Counter(), Counter(), Counter())
+        for page in self.away.values():
+            assert page.copy is not None
+            sizes = found.idle_weights if page.tier is Tier.IDLE_WEIGHT else found.others
+            sizes = found.weights_in_use if page.tier in IN_USE else sizes
+            sizes[self.places.name_of(page.copy)] += page.nbytes
+        return found
 
     def tier_in_use(self, weight: Page) -> Tier:
         if weight.stays or weight.device not in self.streaming:

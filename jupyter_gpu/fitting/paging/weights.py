@@ -1,6 +1,6 @@
 """Which weights leave the card, and which one is needed next.
 
-    idle        of no model that this cell has called. They leave before anything else
+    idle        of no model that the last steps have called. They leave before anything else
     in use      they stay, if they fit the card at all
     streamed    in use, and too many for the card. They leave before activations
 
@@ -13,13 +13,20 @@ from __future__ import annotations
 
 import itertools
 import statistics
+from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
+from jupyter_gpu.fitting.operators import Operator, flat_tensors, is_foreign
 from jupyter_gpu.fitting.paging.room import Room
-from jupyter_gpu.fitting.paging.store import IN_USE, Page, Store, Tier
+from jupyter_gpu.fitting.paging.store import IN_USE, WEIGHTS, Page, Store, Tier
+from jupyter_gpu.fitting.utils import host, internals
 
+_WORTH_STREAMING = 1 << 16  # bytes
+_INITIALIZING = "copy", "normal", "uniform", "fill", "zero"  # which is no sign of a model's use
+_PATIENCE = 8  # steps, after which a weight that none has used is idle
 _FITTING = 0.95  # of the card. Weights that take more leave no room for a step
 _OUTSIZE = 10  # times the median weight
 _FOR_OUTSIZE = 0.6  # of the card, at most
@@ -31,6 +38,7 @@ class Weights:
     """Its callers hold the pager's lock."""
 
     def __init__(self, store: Store, room: Room) -> None:
+        self.may_move = False
         self._store = store
         self._room = room
         self._clock = itertools.count(1)
@@ -38,6 +46,26 @@ class Weights:
         # What has followed each two weights. One alone is followed by another in the backward.
         self._links: dict[tuple[int, int], int] = {}
         self._latest = 0, 0
+        self._step_ends = deque([0], maxlen=_PATIENCE)  # by the clock
+
+    def take(self, page: Page) -> bool:
+        """For a page that is a weight's. False if that is not worth moving, or must not be."""
+        is_worth_it = page.device.type == "cuda" and page.nbytes >= _WORTH_STREAMING
+        if is_worth_it and self.may_move and page.tier in (Tier.MADE, Tier.OLDER):
+            self._store.place(page, Tier.IDLE_WEIGHT)
+        return page.tier in WEIGHTS
+
+    def before(self, operator: Operator, args: Any, kwargs: Any, pages: list[Page]) -> list[Page]:
+        """For an operator with those operands. Returns the weights that it may write to."""
+        weights = [page for page in pages if page.tier in WEIGHTS]
+        for page in () if operator.name in _INITIALIZING else weights:
+            self._read(page)
+        if is_foreign(operator.name) or "batch_norm" in operator.name:  # whose schemas do not tell
+            return weights
+        given = operator.bind(args, kwargs) if weights and operator.writes else {}
+        written = flat_tensors([given[name] for name in operator.writes if name in given])
+        keys = {id(internals.storage_of(x)) for x in written if host.is_array(x)}
+        return [page for page in weights if page.key in keys]
 
     def use(self, pages: Iterable[Page]) -> None:
         """For weights that an operator or a model is about to use."""
@@ -50,8 +78,7 @@ class Weights:
         for device in woken:
             self.review(device)
 
-    def read(self, page: Page) -> None:
-        """As `use`, for an operator."""
+    def _read(self, page: Page) -> None:
         if page.key != self._latest[1]:
             if len(self._links) > _MOST_LINKS:
                 self._links.clear()
@@ -59,7 +86,7 @@ class Weights:
             self._latest = self._latest[1], page.key
         if page.copy is not None:
             # What has not been used through two whole cycles of this one is no part of them.
-            self._retire(page.device, before=page.missed[0])
+            self._retire(before=page.missed[0])
             page.missed = page.missed[1], next(self._clock)
         self.use([page])
 
@@ -72,14 +99,23 @@ class Weights:
             yield page
             link = link[1], page.key
 
-    def _retire(self, device: torch.device, before: float) -> None:
-        store = self._store
-        resident = (store.coldest(tier) for tier in IN_USE)
-        if any(page and page.device == device and page.used < before for page in resident):
-            for page in self._on(device, IN_USE):
-                if page.used < before:
-                    store.place(page, Tier.IDLE_WEIGHT)
+    def retire_unused(self) -> bool:
+        """At a step's end. Returns whether any have become idle, as an earlier model's do."""
+        before = self._step_ends[0] if len(self._step_ends) == _PATIENCE else 0
+        self._step_ends.append(next(self._clock))
+        return self._retire(before)
+
+    def _retire(self, before: int) -> bool:
+        """Those that were last used before that time."""
+        coldest = map(self._store.coldest, IN_USE)
+        if not any(page and page.used < before for page in coldest):
+            return False
+        unused = [page for page in self._on(None, IN_USE) if page.used < before]
+        for page in sorted(unused, key=lambda page: page.used):
+            self._store.place(page, Tier.IDLE_WEIGHT)
+        for device in {page.device for page in unused}:
             self.review(device)
+        return True
 
     def retire_all(self) -> None:
         """Between cells."""

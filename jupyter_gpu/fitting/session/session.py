@@ -73,7 +73,7 @@ class Session:
         self.stays_on = stays_on
         self.pager = Pager(moves_weights=True, idle_cards=idle_cards)
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.pager.models = self.models
+        self.pager.called = self.models
         self.pager.on_put_away = journal.put_away
         self.sharded: str | None = None  # the library that shards a model's weights, if one does
         self.graphs = Graphs()

@@ -1,12 +1,14 @@
 """Models that are larger than the card, under the real allocator. These also run on a GPU."""
 
 import copy
+import functools
 import gc
 import os
 import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,12 +18,15 @@ from torch import nn
 
 import jupyter_gpu
 from jupyter_gpu import fitting
+from jupyter_gpu.fitting.paging.ahead import Ahead
 from tests.fitting import harness
 from tests.fitting.harness import apart, flat
 from tests.support import card, cuda
 from tests.support.cuda import MIB
 
 pytestmark = [pytest.mark.gpu, pytest.mark.card_too]
+
+simulated_only = pytest.mark.skipif(not card.inherited(), reason="needs a limit to the byte")
 
 ROOM = 120 * MIB  # for a model of 191 MiB
 Llama = transformers.LlamaForCausalLM
@@ -297,3 +302,64 @@ def test_a_move_that_fails_half_way_is_taken_back():
     assert (
         all(x.is_cpu for x in model.parameters()) and (flat(model.parameters()) == expected).all()
     )
+
+
+def test_a_model_that_the_same_cell_is_done_with_makes_room_in_the_end(saved):
+    first = LOADING["to"](saved)
+    job = harness.Job(rows=64, length=512, device="cuda")
+    with cuda.room(0.3 * cuda.peak_of(job.step)), jupyter_gpu.fitbatch() as fit:
+        logits_of(first)
+        sizes = job.run(12) and fit.report.sizes
+        job.run(2)
+        assert not is_whole(first)
+    assert sizes and fit.report.sizes == sizes
+
+
+def copies_in_a_step(simulated, step):
+    before = simulated.counters()
+    step()
+    return {key: value - before[key] for key, value in simulated.counters().items()}
+
+
+@simulated_only
+def test_a_settled_call_copies_little_more_than_is_lacking_and_nearly_all_of_it_ahead(saved):
+    whole = LOADING["to"](saved)
+    shortfall = sum(weight.nbytes for weight in whole.parameters()) - ROOM
+    logits_of(whole)
+    plain = copies_in_a_step(card.inherited(), functools.partial(logits_of, whole))
+    del whole
+    # To the byte, since at this size the allocator's last segment is a large part of the room.
+    with harness.room(card.inherited(), ROOM), jupyter_gpu.fitbatch():
+        model = LOADING["to"](saved)
+        for _ in range(8):
+            logits_of(model)
+        with mock.patch.object(Ahead, "start", autospec=True, side_effect=Ahead.start) as start:
+            ours = copies_in_a_step(card.inherited(), lambda: logits_of(model))
+    ahead = sum(call.args[2].nbytes() for call in start.mock_calls)
+    assert shortfall < ours["copied"] - plain["copied"] < 1.2 * shortfall
+    assert ahead > 0.9 * shortfall and ours["syncs"] == plain["syncs"]
+
+
+@simulated_only
+@pytest.mark.parametrize("what", ["activations", "state"])
+def test_activations_and_optimizer_state_are_fetched_ahead_too(what):
+    def make():
+        if what == "activations":
+            return harness.Job(lambda: harness.Net(depth=16), length=512, device="cuda")
+        layers = (nn.Linear(256, 256) for _ in range(64))
+        job = harness.Job(lambda: nn.Sequential(nn.Flatten(), *layers), rows=2, device="cuda")
+        job.optimizer = torch.optim.AdamW(job.model.parameters(), foreach=False)
+        return job
+
+    job = make()
+    size = 0.5 * cuda.peak_of(make().step) if what == "activations" else 2.2 * job.weights().nbytes
+    with (
+        harness.room(card.inherited(), size),
+        harness.only_paged(),
+        harness.weights_stay(),
+        mock.patch.object(Ahead, "start", autospec=True, side_effect=Ahead.start) as start,
+        jupyter_gpu.fitbatch() as fit,
+    ):
+        job.run()
+    ahead = sum(call.args[2].nbytes() for call in start.mock_calls)
+    assert job.distance(make().run()) < 1e-9 and ahead > 0.3 * fit.report.paged_bytes > 0
