@@ -36,7 +36,7 @@ class Ahead:
         self._buffers = buffers
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._staged: deque[tuple[torch.cuda.Event, Tensor]] = deque()
-        self._pause = 0
+        self._largest = self._pause = 0
 
     def start(self, key: int, source: Storage, card: torch.device) -> bool:
         """False if that cannot be done now."""
@@ -77,8 +77,10 @@ class Ahead:
             if not event.query():
                 event.synchronize()
             self._staged.popleft()
-        buffer = self._buffers.take_pinned(values.nbytes, card)
-        return None if buffer is None else host.as_bytes(buffer, buffer.device).copy_(values)
+        self._largest = max(self._largest, values.nbytes)  # one size, so that they are used again
+        if (buffer := self._buffers.take_pinned(self._largest, card)) is None:
+            return None
+        return host.as_bytes(buffer, buffer.device)[: values.nbytes].copy_(values)
 
     def take(self, key: int) -> Tensor | None:
         """Its bytes on the card, if they were sent for. The current stream may use them."""

@@ -22,7 +22,7 @@ def look_ahead(
         return
     tiers = {page.tier for page in operands}
     likely: Iterator[Page]
-    if Tier.DUE_STATE in tiers:  # an optimizer's state has left in the order of its use
+    if Tier.DUE_STATE in tiers:  # an optimizer's state was marked in the order of its use
         likely = (page for page in store.away.values() if page.tier is Tier.DUE_STATE)
         done_with = Tier.IDLE_STATE
     elif tiers & WEIGHTS and store.weights_gone[card]:

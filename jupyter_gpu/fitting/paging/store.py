@@ -78,7 +78,7 @@ class Store:
 
     def __init__(self) -> None:
         self.pages: dict[int, Page] = {}  # by the storage's id
-        self.away: dict[int, Page] = {}
+        self.away: OrderedDict[int, Page] = OrderedDict()
         self.held: Counter[torch.device] = Counter()  # bytes of all pages, here or away
         self.gone: Counter[torch.device] = Counter()
         self.older: Counter[torch.device] = Counter()  # bytes that were there before their pages
@@ -166,6 +166,7 @@ class Store:
         if page.copy is None:
             self._queues[tier][page.key] = page
         else:
+            self.away.move_to_end(page.key)  # so that order is one of use too
             self.weights_gone[page.device] += page.size * (
                 (tier in WEIGHTS) - (page.tier in WEIGHTS)
             )

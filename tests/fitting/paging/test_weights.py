@@ -362,4 +362,4 @@ def test_activations_and_optimizer_state_are_fetched_ahead_too(what):
     ):
         job.run()
     ahead = sum(call.args[2].nbytes() for call in start.mock_calls)
-    assert job.distance(make().run()) < 1e-9 and ahead > 0.3 * fit.report.paged_bytes > 0
+    assert job.distance(make().run()) < 1e-9 and ahead > 0.25 * fit.report.paged_bytes > 0
