@@ -8,7 +8,7 @@ import runpy
 import sys
 
 from jupyter_gpu.advice.cooling import parse_temperature
-from jupyter_gpu.children import VARIABLE, child, parent
+from jupyter_gpu.children import child, parent
 from jupyter_gpu.units import parse_amount
 
 
@@ -38,9 +38,10 @@ def main() -> None:
     sys.argv[:] = [script, *arguments]
     if not is_a_module:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
-    if VARIABLE not in os.environ:  # or else a cell has started this, and seen to it
-        child.protect(options)
-    with parent.asking(options):
+    asked = child.what_the_parent_asks()  # if a cell has started this
+    asked["options"] |= {name: value for name, value in options.items() if value}
+    child.protect(**asked)
+    with parent.asking(**asked):
         if is_a_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:

@@ -12,17 +12,28 @@ from typing import Any
 from jupyter_gpu.children import VARIABLE
 from jupyter_gpu.standby import Standby
 
+_waiting: list[Standby] = []  # one at most
+
+
+def what_the_parent_asks() -> dict[str, Any]:
+    """The arguments of `protect`."""
+    asked: dict[str, Any] = json.loads(os.environ.get(VARIABLE) or '{"options": {}}')
+    return asked
+
 
 def protect_as_the_parent_asks() -> None:
-    if asked := os.environ.get(VARIABLE):
-        protect(**json.loads(asked))
+    if os.environ.get(VARIABLE):
+        protect(**what_the_parent_asks())
 
 
 def protect(options: dict[str, Any], events: str | None = None) -> None:
     """`options` are those of `fitbatch`. Without a file for `events`, notices go to stderr."""
+    while _waiting:
+        _waiting.pop().stop()
     parent = _Parent(events)
     parent.tell(reached=True)
-    Standby(lambda: _start(options, parent)).start()
+    _waiting.append(Standby(lambda: _start(options, parent)))
+    _waiting[0].start()
 
 
 class _Parent:

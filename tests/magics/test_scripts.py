@@ -135,3 +135,9 @@ def test_a_child_that_lacks_what_the_package_needs_runs_as_before(kernel, tmp_pa
     )
     text = kernel.run(f"%%fitbatch\n!{sys.executable} {script}").text
     assert "Linear(in_features=1" in text and "runs unprotected" in text
+
+
+def test_the_command_in_a_cell_adds_its_options_whatever_the_path(kernel, train):
+    line = f"!PYTHONPATH=. {sys.executable} -m jupyter_gpu --micro-batch 4 {train}"
+    assert "8 micro-batches of 4, as asked" in kernel.run(f"%%fitbatch\n{line}").text
+    assert "batch 32 as 8 × 4" in kernel.run("%fitbatch").text

@@ -1,4 +1,4 @@
-"""Any Python may import this, also an old one, or one that does not have jupyter_gpu."""
+"""Any Python may import this, also one that does not have jupyter_gpu."""
 
 import os
 import sys
@@ -9,10 +9,10 @@ def _start() -> None:
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
     try:
         from jupyter_gpu.children import child
-    except ImportError:
-        pass
-    else:
+
         child.protect_as_the_parent_asks()
+    except Exception:
+        pass  # the cell is told that nothing was reached
     # The one that this has hidden. If there is none, `site` takes the ImportError to say just that.
     del sys.modules["sitecustomize"]
     __import__("sitecustomize")

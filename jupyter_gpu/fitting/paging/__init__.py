@@ -38,7 +38,7 @@ from jupyter_gpu.fitting.paging.optimizers import (
     one_weight_at_a_time,
     step_will_run_out,
 )
-from jupyter_gpu.fitting.paging.pager import Pager, is_lingering
+from jupyter_gpu.fitting.paging.pager import Pager, is_on
 from jupyter_gpu.fitting.paging.places import IdleCards
 from jupyter_gpu.fitting.paging.store import Tier, Whereabouts
 
@@ -49,7 +49,7 @@ __all__ = [
     "PagingMode",
     "Tier",
     "Whereabouts",
-    "is_lingering",
+    "is_on",
     "one_weight_at_a_time",
     "step_will_run_out",
 ]

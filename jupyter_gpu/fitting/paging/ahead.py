@@ -30,26 +30,28 @@ class _Arrival(NamedTuple):
 
 
 class Ahead:
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, of_pages: Buffers) -> None:
         self.arriving: dict[int, _Arrival] = {}  # by the page's key
         self.held: Counter[torch.device] = Counter()
-        self._buffers = buffers
+        self._of_pages = of_pages
+        # The host writes to these at once. A page's block may still have a copy queued.
+        self._staging = Buffers()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._staged: deque[tuple[torch.cuda.Event, Tensor]] = deque()
         self._largest = self._pause = 0
 
-    def start(self, key: int, source: Storage, card: torch.device) -> bool:
-        """False if that cannot be done now."""
+    def start(self, key: int, source: Storage, card: torch.device) -> None:
+        """Unless the card has no block for it."""
         if self._pause:
             self._pause -= 1
-            return False
+            return
         values = host.as_bytes(source, source.device)
         try:
             data = torch.empty_like(values, device=card)
         except torch.OutOfMemoryError:
             self._pause = _PAUSE
-            return False
-        staged = None if self._buffers.is_pinned(source) else self._stage(values, card)
+            return
+        staged = None if self._of_pages.is_pinned(source) else self._stage(values, card)
         if card not in self._streams:
             self._streams[card] = torch.cuda.Stream(card)
         stream, event = self._streams[card], torch.cuda.Event()
@@ -67,7 +69,6 @@ class Ahead:
             raise
         if staged is not None:
             self._staged.append((event, staged))
-        return True
 
     def _stage(self, values: Tensor, card: torch.device) -> Tensor | None:
         """From other memory the driver would keep the host until the copy is done."""
@@ -78,7 +79,7 @@ class Ahead:
                 event.synchronize()
             self._staged.popleft()
         self._largest = max(self._largest, values.nbytes)  # one size, so that they are used again
-        if (buffer := self._buffers.take_pinned(self._largest, card)) is None:
+        if (buffer := self._staging.take_pinned(self._largest, card)) is None:
             return None
         return host.as_bytes(buffer, buffer.device)[: values.nbytes].copy_(values)
 
@@ -104,3 +105,4 @@ class Ahead:
         for stream in self._streams.values():
             stream.synchronize()
         self._staged.clear()
+        self._staging.close()

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,6 +25,15 @@ from jupyter_gpu.patching import Patch
 _COPYING = ("tolist", "__repr__", "__deepcopy__")  # done with the memory when they return
 _POINTING = ("data_ptr", "const_data_ptr")
 _SHARING = ("numpy", "__dlpack__", "share_memory_")  # for good
+# These ask for every weight's storage, only to tell which are shared. Others might write to it.
+_ONLY_LOOKING = {
+    "safetensors",
+    "huggingface_hub",
+    "transformers",
+    "accelerate",
+    "peft",
+    "diffusers",
+}
 _CONSTRUCTORS = (
     *((torch, name) for name in ("tensor", "as_tensor", "asarray")),
     *((Tensor, name) for name in ("new_tensor", "__deepcopy__")),
@@ -188,7 +198,8 @@ class Doors:
 
     def _pickling(self, real: Any) -> Any:
         def method(tensor: Tensor, protocol: int) -> Any:
-            return real(self._where_it_lies(tensor), protocol)
+            is_saved = _library_of(sys._getframe(1)) != "copy"  # which shares the storage
+            return real(self._where_it_lies(tensor, is_saved), protocol)
 
         return method
 
@@ -206,20 +217,21 @@ class Doors:
         pointing = self._pointing(real)
 
         def method(tensor: Tensor) -> Any:
-            if not internals.in_optimizer_step(sys._getframe()):
-                tensor = self._where_it_lies(tensor)
+            caller = sys._getframe(1)
+            if not internals.in_optimizer_step(caller):
+                tensor = self._where_it_lies(tensor, _library_of(caller) in _ONLY_LOOKING)
             return pointing(tensor)
 
         return method
 
-    def _where_it_lies(self, tensor: Tensor) -> Tensor:
+    def _where_it_lies(self, tensor: Tensor, of_weights: bool) -> Tensor:
         """Weights and optimizer state are saved all at once, and so from where they wait."""
         mode = self._mode
         if self._serves_a_kernel():
             return tensor
         with internals.no_modes(), mode.lock:
             page = mode.page_of(internals.unwrapped(tensor)) if mode.is_on else None
-            is_saved_whole = page and (page.tier in STATE or page.tier in WEIGHTS)
+            is_saved_whole = page and (page.tier in STATE or (of_weights and page.tier in WEIGHTS))
             if is_saved_whole and (values := mode.store.on_host(tensor)) is not None:
                 mode.store.wait()
                 if page and page.tier in WEIGHTS:
@@ -236,3 +248,7 @@ class Doors:
                 return real(node, *args)
 
         return method
+
+
+def _library_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -51,21 +51,23 @@ def has_to_go_on(mode: PagingMode) -> bool:
 def _could_fetch_weights(mode: PagingMode) -> bool:
     """Optimizer state makes room for them, unless it would go to the borrowed card."""
     store = mode.store
-    away = [page for page in store.away.values() if page.tier in WEIGHTS or _is_on_a_card(page)]
+    away = [page for page in store.away.values() if _cannot_be_left(store, page)]
     if away:
         store.ahead.drop_all()
         mode.room.look_again()
     for card in {page.device for page in away}:
         lacking = sum(page.size for page in away if page.device == card) - mode.room.free(card)
         of_state = store.movable(card, Tier.DUE_STATE, first=Tier.IDLE_STATE)
-        if lacking > sum(page.size for page in of_state) * (not store.places.borrowed):
+        if lacking > (0 if store.places.borrowed else sum(page.size for page in of_state)):
             return False
         store.evict(card, lacking, Tier.DUE_STATE, first=Tier.IDLE_STATE)
     return fetch_all(mode, away)
 
 
-def _is_on_a_card(page: Page) -> bool:
-    return page.copy is not None and page.copy.device.type == "cuda"
+def _cannot_be_left(store: Store, page: Page) -> bool:
+    """As a host tensor. A file may be overwritten, and a borrowed card has to be given back."""
+    assert page.copy is not None
+    return page.tier in WEIGHTS or page.copy.is_cuda or store.places.files.has(page.copy)
 
 
 def state_fits(mode: PagingMode, optimizer: Optimizer) -> bool:

@@ -18,10 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jupyter_gpu.fitting.paging.buffers import Storage
 from jupyter_gpu.fitting.utils import host, internals
 from jupyter_gpu.fitting.utils.errors import FitbatchError
-
-Storage = torch.UntypedStorage
 
 _MAPS = Path("/proc/self/maps")  # only Linux has it
 _COMPARED_AT_ONCE = 1 << 22  # bytes

@@ -312,6 +312,7 @@ class PagingMode(internals.DispatchMode):
         if device in room.limits:
             key = key_of(func, args, kwargs, operands)
             need = room.need(key, lambda: _bytes(func, operator, args, kwargs)) if takes_room else 0
+        # Even while it stands by, weights that are idle or streamed give way.
         may_evict = self.evicts or (self.store.has_sent and self.store.has_weights_to_spare())
         if not (may_evict or any(page.copy is not None for page in pages)):
             if device in room.limits and need > room.free(device):
@@ -490,7 +491,7 @@ class PagingMode(internals.DispatchMode):
                 new = self.page_of(tensor, Tier.FIXED if unseen else Tier.MADE, made=True)
                 if new and new not in pages:
                     if operator.name == "_to_copy" and tensor.device != operands[0].device:
-                        self._note_arrival(new, operands[0])
+                        self._note_move(new, operands[0])
                     made += new.size
                     self._count(new.device)
                     if (scope := self.local.scope) is not None:
@@ -499,10 +500,10 @@ class PagingMode(internals.DispatchMode):
             self.room.made(key, made)
         return made
 
-    def _note_arrival(self, page: Page, source: Tensor) -> None:
+    def _note_move(self, page: Page, source: Tensor) -> None:
         if self.weights.may_move and source.is_cpu and page.device.type == "cuda":
-            page.has_arrived = not self.is_in_a_step
-            if page.has_arrived and page.nbytes == source.nbytes:
+            page.was_loaded = not self.is_in_a_step
+            if page.was_loaded and page.nbytes == source.nbytes:
                 page.origin = self.store.places.files.origin_of(source)
         if isinstance(source, torch.nn.Parameter) and not self.weights.take(page):
             self.store.fix(page)

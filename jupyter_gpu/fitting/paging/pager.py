@@ -43,8 +43,8 @@ _lingering: list[Pager] = []  # one at most, which has stopped with weights that
 _gradients_on_host: Any = WeakIdKeyDictionary()
 
 
-def is_lingering() -> bool:
-    """Whether a pager has had to go on after its cell. Ask between cells."""
+def is_on() -> bool:
+    """Between cells: whether a pager has had to go on, with or without a keeper."""
     return bool(_running)
 
 
@@ -266,7 +266,8 @@ class Pager:
             was_short, mode.was_short = mode.was_short, False
             if self.has_pages_away and mode.room.limits and not was_short:
                 with internals.no_modes(), mode.lock:
-                    fetch_all(mode, [p for p in mode.store.away.values() if p.tier not in WEIGHTS])
+                    away = mode.store.away.values()
+                    fetch_all(mode, [p for p in away if not (p.tier in WEIGHTS or p.was_loaded)])
 
     def room(
         self, devices: Iterable[torch.device], without_state: bool, without_made: bool = False
@@ -294,7 +295,7 @@ class Pager:
             return min((int(spare[d]) - room.shortfall(d) for d in known), default=None)
 
     def standing_by(self) -> Replaced:
-        """Within it, an operator that does not fit raises its OOM, and nothing leaves for it."""
+        """Within it, an operator that does not fit raises its OOM, once no weight can leave."""
         return Replaced([(vars(self.mode), "evicts", False)] if self.mode else [])
 
     def step_aside(self) -> Callable[[], None]:

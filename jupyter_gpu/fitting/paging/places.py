@@ -15,7 +15,7 @@ from contextlib import suppress
 import torch
 
 from jupyter_gpu.fitting.paging.buffers import Buffers, Storage
-from jupyter_gpu.fitting.paging.files import ModelFiles, Origin, Scratch
+from jupyter_gpu.fitting.paging.files import ModelFiles, Scratch
 from jupyter_gpu.fitting.utils import cards, host, internals
 
 # The indices in CUDA of the cards that may be borrowed. None if the driver does not tell.
@@ -41,29 +41,18 @@ class Places:
         self._has_looked = False
 
     def for_any_page(self, size: int, device: torch.device, pinned: bool) -> Storage | None:
-        found = self._on_an_idle_card(size, device)
+        found = self.on_an_idle_card(size, device)
         if found is None:
             found = self.buffers.take(size, device if pinned and device.type == "cuda" else None)
         if found is None and self._idle is None:
             found = self._on_a_card_that_looks_empty(size, device)
         return found
 
-    def for_a_weight(self, data: Storage, origin: Origin | None) -> tuple[Storage | None, bool]:
-        """With whether the place has the bytes already."""
-        size = data.nbytes()
-        found = self._on_an_idle_card(size, data.device)
-        if (
-            found is None
-            and origin
-            and (in_file := self.files.same_bytes(origin, data)) is not None
-        ):
-            return in_file, True
-        return self.on_the_host(size, data.device) if found is None else found, False
-
-    def on_the_host(self, size: int, card: torch.device | None) -> Storage | None:
-        """For a weight. Activations and optimizer state have nowhere else, so they keep half."""
+    def for_a_weight(self, size: int, card: torch.device | None) -> Storage | None:
+        """In RAM or a scratch file. Activations and optimizer state have only RAM."""
         found = None
-        if host.has_room(size + sum(self._weights_in_ram.values()) + size):
+        left_to_others = sum(self._weights_in_ram.values()) + size  # as much as weights take
+        if host.has_room(size + left_to_others):
             found = self.buffers.take(size, card)
         if found is None and (in_scratch := self.scratch.take(size)) is not None:
             return in_scratch
@@ -107,7 +96,7 @@ class Places:
         """For this process. Once it is borrowed, what is on it is ours."""
         return card in self.borrowed or not cards.allocated(card)
 
-    def _on_an_idle_card(self, size: int, device: torch.device) -> Storage | None:
+    def on_an_idle_card(self, size: int, device: torch.device) -> Storage | None:
         return self._on_one_of(self._idle_beside(device), size)
 
     def _on_a_card_that_looks_empty(self, size: int, device: torch.device) -> Storage | None:

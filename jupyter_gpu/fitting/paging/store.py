@@ -46,7 +46,13 @@ STATE = Tier.IDLE_STATE, Tier.DUE_STATE
 
 @dataclass(eq=False, slots=True)
 class Page:
-    """One storage. It is away while it has a `copy`."""
+    """One storage.
+
+    State              `copy`  `backing`  To leave, it is
+    here               None    None       copied out, or compared with its `origin`
+    here, and backed   None    its bytes  only dropped. A write makes it the first kind again
+    away               data    None
+    """
 
     storage: weakref.ref[Storage]
     key: int
@@ -56,7 +62,7 @@ class Page:
     copy: Storage | None = None
     pins: int = 0
     tier: Tier = Tier.FIXED
-    has_arrived: bool = False  # from the host, as a weight does before it is known to be one
+    was_loaded: bool = False  # from the host and outside a step, so that it may become a weight
     origin: Origin | None = None
     # Of a weight:
     backing: Storage | None = None  # a copy that is still right, while it is on the card
@@ -261,19 +267,26 @@ class Store:
             self._send(page, storage, pinned=False)
 
     def _send(self, page: Page, storage: Storage, pinned: bool) -> bool:
+        """False if no place has room. Without `pinned`, it is to end as a plain host tensor."""
         places, is_there = self.places, False
         if page.backing is not None and not places.files.has_changed(page.backing):
             self.left(page, page.backing)
             return True
         self.follow_stream(page.device)
         if page.tier in WEIGHTS or (page.origin and pinned):
-            buffer, is_there = places.for_a_weight(storage, page.origin)
-            page.origin = page.origin if is_there else None
-            if buffer is not None and not any(page.missed):
+            buffer = places.on_an_idle_card(page.nbytes, page.device)
+            if buffer is None and page.origin:
+                buffer = places.files.same_bytes(page.origin, storage)
+                is_there = buffer is not None
+                page.origin = page.origin if is_there else None
+            if buffer is None:
+                buffer = places.for_a_weight(page.nbytes, page.device)
+            has_left_before = any(page.missed)
+            if buffer is not None and not has_left_before:
                 self.on_put_away(page.nbytes)
         else:
             buffer = places.for_any_page(page.nbytes, page.device, pinned)
-            if buffer is None and page.has_arrived:
+            if buffer is None and page.was_loaded:
                 buffer = places.scratch.take(page.nbytes)
         if buffer is None:
             return False
@@ -338,7 +351,7 @@ class Store:
                 self.forget_backing(page)
             if page.copy is not None and files.is_in(page.copy, status):
                 files.check(page.copy)
-                if (other := self.places.on_the_host(page.nbytes, None)) is None:
+                if (other := self.places.for_a_weight(page.nbytes, None)) is None:
                     reason = "the weights that are read from that file have no other place."
                     raise mark_unrecoverable(None, f"{reason} Save to another folder.")
                 page.copy = other.copy_(page.copy)

@@ -12,8 +12,9 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from jupyter_gpu import patching
+from jupyter_gpu.fitting import paging
 from jupyter_gpu.fitting.options import Options
-from jupyter_gpu.fitting.paging import IdleCards, is_lingering
+from jupyter_gpu.fitting.paging import IdleCards
 from jupyter_gpu.fitting.report import (
     Diagnosis,
     Journal,
@@ -179,7 +180,7 @@ class Engine:
             journal.tell("lost", f"{text}, and were never computed. To read a new one is an error.")
         pager = session.pager
         # Without the cell's budget, they may have found room since.
-        notices.weights_ended(journal, away, staying if is_lingering() else None, streamed)
+        notices.weights_ended(journal, away, staying if paging.is_on() else None, streamed)
         journal.paging_ended(sent, pager.state_on_host, pager.stranded)
         if (sizes := self.sizes) and error is None:
             journal.ran("the cell", True, "rerun", sizes[0] * sizes[1], *sizes[::-1])

@@ -3,6 +3,11 @@
 Those are CUDA tensors without memory, so the pager has to stay on. What it needs beside its mode,
 such as seeing custom Functions and compiled code, a session has. So plain cells run under one that
 only pages, and says nothing. It ends once the weights are back, or gone.
+
+    a session closes    `Pager.stop` finds no room for some weights, and lingers with its mode on
+    `keep_weights`      a keeper opens, whose `Pager.start` takes that mode over
+    after each cell     `keep_weights` closes the keeper, and opens another if it lingers again
+    the next session    `step_down` closes the keeper, and the session's pager takes over
 """
 
 from __future__ import annotations
@@ -31,7 +36,7 @@ def keep_weights() -> None:
     if patches.is_running():
         return
     step_down()
-    if paging.is_lingering():
+    if paging.is_on():
         journal = Journal(say=lambda _: None)
         budget = Budget(None, None, journal.say)
         _keepers.append(Session(journal, budget, Options(), stays_on=False, only_pages=True))

@@ -363,3 +363,25 @@ def test_activations_and_optimizer_state_are_fetched_ahead_too(what):
         job.run()
     ahead = sum(call.args[2].nbytes() for call in start.mock_calls)
     assert job.distance(make().run()) < 1e-9 and ahead > 0.25 * fit.report.paged_bytes > 0
+
+
+def test_the_storage_of_a_weight_that_is_away_is_its_own(saved):
+    with too_large(saved) as model:
+        away = [
+            x for x in model.parameters() if not torch._C.TensorBase.untyped_storage(x).nbytes()
+        ]
+        storage, shared = away[0].untyped_storage(), copy.copy(away[1].data)
+        assert away[0].any() and shared.is_cuda
+        storage.fill_(0), shared.zero_()
+        logits_of(model), logits_of(model)
+        assert not (away[0].any() or away[1].any())
+
+
+def test_a_changed_file_costs_no_other_tensor_its_data(saved, tmp_path):
+    file = shutil.copy(saved / "model.safetensors", tmp_path)
+    with cuda.room(ROOM), jupyter_gpu.fitbatch():
+        own = [torch.full((MIB,), index, device="cuda") for index in range(4)]
+        loaded = [tensor.cuda() for tensor in load_file(file).values()]
+        os.utime(file, (0, 0))
+    assert [tensor.unique().tolist() for tensor in own] == [[0], [1], [2], [3]]
+    del loaded
