@@ -116,7 +116,7 @@ class Extension:
         self.shell.register_magic_function(function, "line", name)
         self.cleanup.callback(self.shell.magics_manager.magics["line"].pop, name, None)
 
-    def on(self, event: str, callback: Callable[..., None]) -> None:
+    def on(self, event: str, callback: Callable[..., object]) -> None:
         """Listens to one of IPython's events until the extension is unloaded."""
         self.shell.events.register(event, callback)
         self.cleanup.callback(self.shell.events.unregister, event, callback)

@@ -61,6 +61,7 @@ def install(extension: Extension) -> None:
     extension.add_line_magic("fitbatch", line_magic)
     extension.on("post_run_cell", _note_failure)
     extension.on("post_run_cell", _keep_weights)
+    extension.cleanup.callback(_outlast_the_extension, extension.shell.events)
     settings = extension.settings
     settings.check_fitbatch = _parser(extension, "%fitbatch on").parse
     settings.observe(lambda _: magics.follow_settings(), "fitbatch")
@@ -79,10 +80,21 @@ def _note_failure(result: Any) -> None:
         note_failure(error)
 
 
-def _keep_weights(_: Any) -> None:
-    """The cell may have left room for weights that had none."""
-    if (engine := sys.modules.get("jupyter_gpu.fitting")) and not inside_a_cell():
-        engine.keep_weights()
+def _keep_weights(_: Any) -> bool:
+    """The cell may have left room for weights that had none. Returns whether some may be away."""
+    engine = sys.modules.get("jupyter_gpu.fitting")
+    return engine is not None and (inside_a_cell() or engine.keep_weights())
+
+
+def _outlast_the_extension(events: Any) -> None:
+    """Weights that are away need the pager after `%unload_ext` too, until they are back."""
+
+    def after_a_cell(result: Any) -> None:
+        if not _keep_weights(result):
+            events.unregister("post_run_cell", after_a_cell)
+
+    if _keep_weights(None):
+        events.register("post_run_cell", after_a_cell)
 
 
 def _parser(extension: Extension, prog: str = "%%fitbatch") -> Parser:

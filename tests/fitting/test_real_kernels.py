@@ -134,7 +134,9 @@ def test_qlora_is_split(tmp_path):
     )
     model = LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=four_bits, device_map=0)
     model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    distance, reports = compared(*causal(model))
+    model, loss = causal(model)
+    # Scaled as by a GradScaler, or its float16 gradients would be subnormal, and mostly rounding.
+    distance, reports = compared(model, lambda: 4096 * loss())
     assert distance < 0.02 and is_split_and_stays(reports)
 
 

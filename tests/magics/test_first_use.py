@@ -108,13 +108,31 @@ def test_the_hint_is_for_unexplained_ooms_on_the_gpu_and_can_be_turned_off(start
     assert "jupyter_gpu" not in kernel.run(oom, check=False).text
 
 
-def test_the_hint_for_weights_that_do_not_fit_does_not_send_the_user_to_fitbatch(start_cuda_kernel):
+def test_the_hint_for_weights_that_do_not_fit_says_that_they_can_be_streamed(start_cuda_kernel):
     kernel = start_cuda_kernel()
     kernel.run("from torch import nn\ncard.resize(32 << 20)")
     for cell in ("nn.Linear(4096, 4096).cuda()", "nn.Linear(4096, 4096, device='cuda')"):
         (note,) = kernel.run(cell, check=False).displays
-        assert "Its weights found no room" in note["text/plain"]
-        assert "%%fitbatch" not in note["text/plain"]
+        assert "weights" in note["text/plain"] and "%%fitbatch" in note["text/plain"]
+
+
+def test_weights_that_are_away_outlast_the_extension_and_then_leave_nothing(start_cuda_kernel):
+    kernel = start_cuda_kernel()
+    kernel.run(
+        """
+        from torch import nn
+        card.resize(96 << 20)
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(32))).requires_grad_(False)
+        x = torch.randn(2, 1024)
+        expected = model(x)
+        """
+    )
+    kernel.run("%%fitbatch\nmodel = model.cuda()")
+    kernel.run("%unload_ext jupyter_gpu")
+    assert kernel.value("torch.allclose(model(x.cuda()).cpu(), expected, atol=1e-6)")
+    kernel.run("del model")
+    assert kernel.value("torch._C._len_torch_dispatch_stack()") == 0
+    assert "_outlast" not in kernel.value("repr(get_ipython().events.callbacks)")
 
 
 @pytest.mark.parametrize("typo", [False, True], ids=["at_once", "after_a_typo"])

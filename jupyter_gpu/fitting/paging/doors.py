@@ -27,6 +27,7 @@ _POINTING = ("data_ptr", "const_data_ptr")
 _SHARING = ("numpy", "__dlpack__", "share_memory_")  # for good
 # These ask for every weight's storage, only to tell which are shared. Others might write to it.
 _ONLY_LOOKING = {
+    "jupyter_gpu",
     "safetensors",
     "huggingface_hub",
     "transformers",
@@ -55,9 +56,14 @@ class Doors:
         self._homes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def open(self) -> None:
+        self._mode.around_native_code = self.scope
         wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
             *((Tensor, name, self._copying) for name in _COPYING),
-            *((Tensor, name, self._pointing) for name in _POINTING if hasattr(Tensor, name)),
+            *(
+                (Tensor, name, self._showing_the_address)
+                for name in _POINTING
+                if hasattr(Tensor, name)
+            ),
             *((Tensor, name, self._sharing) for name in _SHARING),
             (torch, "to_dlpack", self._sharing),
             (torch.utils.dlpack, "to_dlpack", self._sharing),
@@ -125,6 +131,7 @@ class Doors:
         return any(patch.name == name for patch in self._patches)
 
     def close(self) -> None:
+        self._mode.around_native_code = nullcontext
         while self._patches:
             self._patches[-1].take_back()
             self._patches.pop()
@@ -191,6 +198,8 @@ class Doors:
 
     def _sharing(self, real: Any) -> Any:
         def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if real.__name__ == "share_memory_" and tensor.is_cuda:  # for which it does nothing
+                return tensor
             self._hold([tensor], [])
             return real(tensor, *args, **kwargs)
 
@@ -220,6 +229,17 @@ class Doors:
             caller = sys._getframe(1)
             if not internals.in_optimizer_step(caller):
                 tensor = self._where_it_lies(tensor, _library_of(caller) in _ONLY_LOOKING)
+            return pointing(tensor)
+
+        return method
+
+    def _showing_the_address(self, real: Any) -> Any:
+        """It has to agree with the address of the storage, with which savers compare it."""
+        pointing = self._pointing(real)
+
+        def method(tensor: Tensor) -> Any:
+            if self._mode.store.away and _library_of(sys._getframe(1)) in _ONLY_LOOKING:
+                tensor = self._where_it_lies(tensor, of_weights=True)
             return pointing(tensor)
 
         return method

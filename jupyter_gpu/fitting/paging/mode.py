@@ -32,7 +32,7 @@ from jupyter_gpu.fitting.paging.starts import Start
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Page, Store, Tier
 from jupyter_gpu.fitting.paging.tiles import Oversized
 from jupyter_gpu.fitting.paging.weights import Weights
-from jupyter_gpu.fitting.utils import cards, errors, host, internals
+from jupyter_gpu.fitting.utils import cards, errors, host, internals, pytree
 from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom, mark_unrecoverable
 
 _ADD = torch.ops.aten.add.Tensor
@@ -68,6 +68,8 @@ class _Pins(threading.local):
 class PagingMode(internals.DispatchMode):
     """Threads share it. Its books are kept under a lock. Only an oversized operator runs there."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, on_oom: Callable[[BaseException], bool]) -> None:
         super().__init__()
         self.store, self.lock, self.is_on = Store(), threading.RLock(), True
@@ -83,6 +85,8 @@ class PagingMode(internals.DispatchMode):
         self.local = _Pins()
         self.above: Above | None = None
         self.on_oom = on_oom
+        # Within it, those tensors have their data. The doors set it.
+        self.around_native_code: Callable[[list[Tensor]], AbstractContextManager[Any]] = nullcontext
         self._last_was_a_product = False
 
     @classmethod
@@ -94,9 +98,12 @@ class PagingMode(internals.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and is_for_a_subclass(types):
             return func(*args, **(kwargs or {})) if internals.is_symbolic() else NotImplemented
+        kwargs, operator = kwargs or {}, OPERATORS.get(id(func))
+        if operator is None and internals.is_higher_order(func):
+            return self._run_higher_order(func, args, kwargs)
+        operator = operator or operator_of(func)
         if args and type(args[0]) is not Tensor and internals.is_unwrapped_number(func, args[0]):
             args = internals.wrap_number(args[0]), *args[1:]
-        kwargs, operator = kwargs or {}, OPERATORS.get(id(func)) or operator_of(func)
         with internals.no_torch_function():
             if not self.is_on:
                 return func(*args, **kwargs)
@@ -117,6 +124,24 @@ class PagingMode(internals.DispatchMode):
         if operator.is_over_lists:
             return self._over_lists(func, operator, args, kwargs)
         return self._run(func, operator, args, kwargs)
+
+    def _run_higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Such as `flex_attention`. What it calls passes no mode, so it is like a native kernel."""
+        if not self.is_on or internals.is_symbolic():
+            return func(*args, **kwargs)
+        operands = list(pytree.tensors_in((args, kwargs)))
+        with self.around_native_code(operands):
+            while True:
+                try:
+                    result = func(*args, **kwargs)
+                    break
+                except torch.OutOfMemoryError as error:
+                    if not self.make_room(error):
+                        raise
+        with self.lock:
+            for tensor in pytree.tensors_in(result):
+                self.page_of(tensor, Tier.MADE, made=True)
+        return result
 
     def nbytes_of(self, storage: torch.UntypedStorage) -> int:
         """Also while it is away."""

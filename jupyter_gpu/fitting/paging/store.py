@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import os
 import weakref
@@ -102,14 +103,15 @@ class Store:
         self._streams: dict[torch.device, int] = {}  # the one that each card's copies are queued on
         self._many_streams = False  # then one stream's order is not enough
         self._queues: list[OrderedDict[int, Page]] = [OrderedDict() for _ in Tier]
-        self._dead: list[int] = []  # a storage may die at any line, so its page is dropped later
+        # A storage may die at any line, so its page is dropped later. The keys are what counts.
+        self._dead: dict[int, object] = {}
 
     def resident(self, device: torch.device) -> int:
         return self.held[device] - self.gone[device] + self.ahead.held[device]
 
     def sweep(self) -> None:
         while self._dead:
-            page = self.pages.get(self._dead.pop())
+            page = self.pages.get(self._dead.popitem()[0])
             if page and page.storage() is None:
                 self._drop(page)
 
@@ -143,7 +145,9 @@ class Store:
         key, dead = id(storage), self._dead
         if stale := self.pages.get(key):
             self._drop(stale)
-        page = Page(weakref.ref(storage, lambda _: dead.append(key)), key, storage.device)
+        page = Page(
+            weakref.ref(storage, functools.partial(dead.__setitem__, key)), key, storage.device
+        )
         self.pages[key] = page
         # NumPy's memory is not the allocator's, which gains nothing when that is freed.
         is_ours = storage.resizable() or page.device.type != "cpu"

@@ -7,6 +7,7 @@ A storage that a recorded operator writes to is pending too, but keeps its old d
 
 from __future__ import annotations
 
+import functools
 import weakref
 
 import torch
@@ -82,7 +83,8 @@ class Storages:
 
     def _stand_for(self, storage: Storage, value: Value) -> None:
         key, pending = id(storage), self.pending
-        value.home = weakref.ref(storage, lambda _: pending.pop(key, None))
+        # A callback in Python would swallow an interrupt that struck in it.
+        value.home = weakref.ref(storage, functools.partial(pending.pop, key))
         pending[key] = value
 
     def before_a_write(self, storage: Storage) -> None:

@@ -114,7 +114,7 @@ class Shortcuts:
     def remember_call(self, key: Hashable, operands: list[Tensor], form: Form, grows: bool) -> None:
         """If it returns a tensor, or a tuple of tensors and None, and none is without entries."""
         returned = form.returned if type(form.returned) is tuple else (form.returned,)
-        if form.counted or any(type(each) is list for each in returned):
+        if form.counted or not all(isinstance(each, Tensor | None) for each in returned):
             return
         if form.aliases.count(None) != len(form.layouts):
             return

@@ -82,6 +82,7 @@ class Diagnosis:
         self._session = session
         self._step = session.step
         self._moving = _running(frames, "_apply", nn.Module)
+        self._is_replicating = _running(frames, "replicate", nn.DataParallel) is not None
         self._growing = _kept_logits(frames, has_tag(error, "host")) or _kept_graphs(session)
         self._is_compiled = any(frame.f_code.co_name == "compile_wrapper" for frame in frames)
         # A closure's forward and backward come before any update, except in L-BFGS.
@@ -117,6 +118,12 @@ class Diagnosis:
             )
         if action == "never" or (has_tag(self._error, "foreseen") and reason_of(self._error)):
             return reason_of(self._error) or str(self._error)
+        if self._is_replicating:
+            return (
+                "DataParallel, which Trainer uses where it sees several GPUs, needs all weights on "
+                "each at once, and they do not fit. Restart, and choose one GPU first with `%gpu "
+                "use 0` or CUDA_VISIBLE_DEVICES. The weights can then be streamed."
+            )
         if self.was_a_surprise:
             surprise = (
                 "memory ran out where it was not expected, in code that ran unwatched at full "

@@ -90,8 +90,7 @@ def weights_ended(
     if staying and (left := staying.weights_in_use + staying.idle_weights):
         text = (
             f"The GPU has no room for all weights, so {format_bytes(left.total())} of them wait in "
-            f"{_places(left)}. They can be used as usual, also in plain cells. "
-            "Once a cell leaves room, they come back."
+            f"{_places(left)}. Later code can use them as usual, also without the magic."
         )
         journal.tell("weights", text)
     elif idle := away.idle_weights:

@@ -60,10 +60,7 @@ def as_a_cause(models: list[nn.Module], error: BaseException, batch: int | None)
         return None
     size, capacity = _bytes(weights), format_bytes(figures.capacity)
     if size > _NEARLY_ALL * figures.capacity:
-        return (
-            f"the weights alone take {format_bytes(size)} of {capacity}, and have no other place. "
-            f"{_advice(weights)}"
-        )
+        return f"the weights alone take {format_bytes(size)} of {capacity}. {_advice(weights)}"
 
     trained = [weight for weight in weights if weight.requires_grad]
     optimizers = optimizers_of(trained)

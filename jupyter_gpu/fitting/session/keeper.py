@@ -31,13 +31,14 @@ def step_down() -> None:
             patches.stop(_keepers.pop())
 
 
-def keep_weights() -> None:
-    """After any cell or block."""
+def keep_weights() -> bool:
+    """After any cell or block. Returns whether it has to be called after the next one too."""
     if patches.is_running():
-        return
+        return True
     step_down()
     if paging.is_on():
         journal = Journal(say=lambda _: None)
         budget = Budget(None, None, journal.say)
         _keepers.append(Session(journal, budget, Options(), stays_on=False, only_pages=True))
         patches.start(_keepers[0])
+    return bool(_keepers)

@@ -436,7 +436,8 @@ def _choose_to_compile(real: Any) -> Any:
             return callback
         if (session := _listening()) and not session.is_in_a_call:
             session.before_call(None)
-        return callback if _sessions[-1].may_compile else internals.run_eagerly()
+        may_compile = _sessions[-1].may_compile or internals.is_compiling_a_branch()
+        return callback if may_compile else internals.run_eagerly()
 
     return _hidden(choose)
 

@@ -329,6 +329,10 @@ def runs_on_meta(operator: Any) -> bool:
     return bool(name.startswith("aten::") or _C._dispatch_has_kernel_for_dispatch_key(name, "Meta"))
 
 
+def is_higher_order(operator: Any) -> bool:
+    return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
 def is_composite(operator: Any) -> bool:
     name, has = operator.name(), _C._dispatch_has_kernel_for_dispatch_key
     if not (_C._dispatch_has_kernel(name) and has(name, "CompositeImplicitAutograd")):
@@ -538,6 +542,12 @@ def run_eagerly() -> None:
     count = getattr(_C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
     if count and count(-1) >= 0:
         count(1)
+
+
+def is_compiling_a_branch() -> bool:
+    """`torch.cond` and its kin need Dynamo to capture their functions, and then run no graph."""
+    utils = sys.modules.get("torch._higher_order_ops.utils")
+    return bool(getattr(utils, "_in_hop_compile", bool)())
 
 
 def import_inductors_entry() -> None:

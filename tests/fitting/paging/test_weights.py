@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model, save_model
 from torch import nn
 
 import jupyter_gpu
@@ -385,3 +385,12 @@ def test_a_changed_file_costs_no_other_tensor_its_data(saved, tmp_path):
         os.utime(file, (0, 0))
     assert [tensor.unique().tolist() for tensor in own] == [[0], [1], [2], [3]]
     del loaded
+
+
+def test_safetensors_saves_and_loads_it_as_a_model(saved, tmp_path):
+    logits = logits_of(LOADING["to"](saved))
+    with too_large(saved) as model:
+        save_model(model.share_memory(), tmp_path / "state")
+        assert not logits_of(scaled(model)).equal(logits)
+        load_model(model, tmp_path / "state")
+        assert logits_of(model).equal(logits)

@@ -132,6 +132,20 @@ def test_attention_with_dropout_is_split_with_the_plain_masks(exact, length):
 
 
 @pytest.mark.card
+def test_flash_attention_which_also_returns_numbers_is_split():
+    class Flash(nn.Module):
+        def forward(self, x):
+            heads = x[:, None].bfloat16()
+            out, *_ = torch.ops.aten._scaled_dot_product_flash_attention(heads, heads, heads)
+            return x + out[:, 0]
+
+    plain, job = (Job(lambda: harness.Net(Flash, 2), dtype=torch.float32) for _ in range(2))
+    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+        job.run(3)
+    assert fit.report.sizes[-1].method == "split" and job.distance(plain.run(3)) < 0.01
+
+
+@pytest.mark.card
 def test_under_a_kernel_that_draws_otherwise_masks_do_not_depend_on_the_size(monkeypatch):
     def run(size):
         with jupyter_gpu.fitbatch(micro_batch=size) as fit, harness.kernels("relu") as rows:
@@ -181,3 +195,20 @@ def test_a_ctc_loss_with_its_lengths_on_the_host_is_the_plain_one_while_it_is_wa
     with jupyter_gpu.fitbatch():
         job.run()
     assert job.distance(plain.run()) == 0
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("size", [None, 8])
+def test_an_operator_that_takes_a_function_runs_on_the_whole_batch(size):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    class Flex(nn.Module):
+        def forward(self, x):
+            heads = x.detach()[:, None]  # it has no backward on the CPU
+            x = x + flex_attention(heads, heads, heads, lambda score, *_: score / 2)[:, 0]
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    plain, job = (Job(lambda: harness.Net(Flex, 2), dtype=torch.float32) for _ in range(2))
+    with jupyter_gpu.fitbatch(micro_batch=size):
+        job.run(2)
+    assert job.distance(plain.run(2)) < 1e-4
