@@ -132,17 +132,20 @@ def test_attention_with_dropout_is_split_with_the_plain_masks(exact, length):
 
 
 @pytest.mark.card
-def test_flash_attention_which_also_returns_numbers_is_split():
-    class Flash(nn.Module):
+@pytest.mark.parametrize(("kernel", "options"), [("flash", ()), ("cudnn", (None, True))])
+def test_attention_kernels_that_also_return_numbers_are_split(kernel, options):
+    attend = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+
+    class Fused(nn.Module):
         def forward(self, x):
             heads = x[:, None].bfloat16()
-            out, *_ = torch.ops.aten._scaled_dot_product_flash_attention(heads, heads, heads)
+            out, *_ = attend(heads, heads, heads, *options)
             return x + out[:, 0]
 
-    plain, job = (Job(lambda: harness.Net(Flash, 2), dtype=torch.float32) for _ in range(2))
-    with jupyter_gpu.fitbatch(micro_batch=8) as fit:
+    plain, job = (Job(lambda: harness.Net(Fused, 2), dtype=torch.float32) for _ in range(2))
+    with jupyter_gpu.fitbatch(micro_batch=8), harness.kernels(attend.__name__) as rows:
         job.run(3)
-    assert fit.report.sizes[-1].method == "split" and job.distance(plain.run(3)) < 0.01
+    assert max(rows) == 8 and job.distance(plain.run(3)) < 0.01
 
 
 @pytest.mark.card

@@ -137,6 +137,18 @@ def flash_backward(
     return tuple(_gradients(attend, [q, k, v], [seed]))
 
 
+def cudnn(q, k, v, bias, keep, rate=0.0, causal=False, debug=False, *, scale=None):
+    assert not rate, "cuDNN's draws are not imitated"
+    out, sums, _ = _attention(q, k, v, bias, rate, causal, scale)
+    state = (q.new_zeros((), dtype=torch.int64) for _ in range(2))
+    return out, sums[..., None], None, None, q.shape[2], k.shape[2], *state, None
+
+
+def cudnn_backward(seed, q, k, v, out, sums, _a, _b, bias, *rest, scale=None):
+    attend = functools.partial(_attend, *rest[-2:], scale, (0, 0, 0))
+    return tuple(_gradients(attend, [q, k, v, bias], [seed]))[:3]
+
+
 def batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
     found = torch.native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
     return *found, x.new_empty(0, dtype=torch.uint8)
@@ -333,6 +345,8 @@ def register(counted: Callable[[], Any]) -> None:
         "_scaled_dot_product_efficient_attention_backward": efficient_backward,
         "_scaled_dot_product_flash_attention": flash,
         "_scaled_dot_product_flash_attention_backward": flash_backward,
+        "_scaled_dot_product_cudnn_attention": cudnn,
+        "_scaled_dot_product_cudnn_attention_backward": cudnn_backward,
         "cudnn_batch_norm": batch_norm,
         "cudnn_batch_norm_backward": batch_norm_backward,
         "_fused_rms_norm": rms_norm,
