@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import io
 import multiprocessing
+import multiprocessing.connection
 import random
 import re
 import subprocess
@@ -35,7 +36,7 @@ from benchmarks.devices import freeze_heap, settled
 COUNT, STEPS, BATCH = 60, 3, 16
 MOST_WEIGHTS, MOST_FLOPS = 12e6, 12e9  # so that a step takes seconds on the CPU's kernels
 ROUNDING = 2e-3  # of a gradient in float32, where a ReLU or a pooling may tip
-TIME_LIMIT_S = 120
+PLAIN_LIMIT_S, TIME_LIMIT_S = 60, 240
 SMALL = {
     32: "hidden_size d_model n_embd embed_dim dim embedding_size emb_dim",
     64: "intermediate_size d_ff ffn_dim n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim "
@@ -177,11 +178,13 @@ def _try(name: str, pipe: Connection) -> None:
 
 
 def _outcome(name: str) -> Outcome | None:
-    """In a fork, which may crash. None for a model that does not train plain."""
+    """In a fork, which may crash. None for a model that does not train plain, or takes too long."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=_try, args=(name, theirs))
     child.start()
-    child.join(TIME_LIMIT_S)
+    multiprocessing.connection.wait([ours, child.sentinel], PLAIN_LIMIT_S)
+    if ours.poll():  # the plain steps have ended, and their time is not held against ours
+        child.join(TIME_LIMIT_S)
     child.kill()
     outcome = None
     while ours.poll():
