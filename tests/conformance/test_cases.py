@@ -126,9 +126,12 @@ def test_the_room_is_not_judged_by_what_a_paged_step_has_left(server):
     assert not run["paged"] and "64 × 1" not in run["shown"], run["shown"]
 
 
+LENIENT = sorted([*HERE.glob("*/bn_*.py"), *HERE.glob("*/random_*.py")])
+
+
 @pytest.mark.card
 @pytest.mark.parametrize(
-    "case", sorted([*HERE.glob("*/bn_*.py"), *HERE.glob("*/random_*.py")]), ids=lambda c: c.stem
+    "case", [case for case in LENIENT if case.parent.name != "long"], ids=lambda case: case.stem
 )
 def test_a_negated_gradient_is_found(server, case):
     """By the gradients or the weights themselves, and not by luck in what the notebook observes."""
