@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import files
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from tests.test_examples import TORCHRUN
 pytestmark = pytest.mark.kernel
 
 ROOT = Path(__file__).parents[2]
-BIN = Path(sys.executable).parent
+# Not beside `sys.executable`, whose environment may borrow its packages from another.
+BIN = next(x for x in files("accelerate") if x.name == "accelerate").locate().resolve().parent
 TRAIN = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
