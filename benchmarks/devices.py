@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tests.support.capped import CappedCpu
+from tests.support.capped import CappedCpu, CudaCounters
 
 
 def clock(device: str) -> float:
@@ -21,22 +21,13 @@ def clock(device: str) -> float:
     return time.perf_counter()
 
 
-class CappedCuda:
+class CappedCuda(CudaCounters):
     """CUDA's caching allocator, with the methods of `CappedCpu`."""
 
     def cap(self, capacity: int | None) -> None:
         torch.cuda.empty_cache()
         total = torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(min(1.0, (capacity or total) / total))
-
-    def reset_peak(self) -> None:
-        torch.cuda.reset_peak_memory_stats()
-
-    def live(self) -> int:
-        return torch.cuda.memory_allocated()
-
-    def peak(self) -> int:
-        return torch.cuda.max_memory_allocated()
 
     def failures(self) -> int:
         return torch.cuda.memory_stats().get("num_ooms", 0)

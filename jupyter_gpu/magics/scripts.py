@@ -39,18 +39,16 @@ class Scripts:
 
     @contextmanager
     def protected(self) -> Iterator[None]:
-        if not self.may_start:
-            yield
-            return
         options, amount = self._options, self._options.max_memory
         budget = amount and (amount.size or f"{100 * amount.share:f}%")
         keywords = {
             "micro_batch": options.micro_batch,
             "exact": options.exact,
             "max_memory": budget,
+            "max_temp": options.max_temp,
         }
         self._extension.notes.expect()
-        with self._children.protected(keywords | {"max_temp": options.max_temp}):
+        with self._children.protected(keywords):
             yield
         commands = (each for each in self._commands if " install " not in each)
         if not self._children.were_reached and any(map(_STARTS_PYTHON.search, commands)):

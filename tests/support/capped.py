@@ -70,7 +70,20 @@ class CappedCpu:
         return self._lib.capped_failures()
 
 
-class CappedGpu:
+class CudaCounters:
+    """torch's own, under the names that `CappedCpu` has."""
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+
+    def live(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+
+class CappedGpu(CudaCounters):
     """A real GPU. Making this does not start CUDA, so a process may still fork. `start` does."""
 
     name = "cuda"
@@ -101,15 +114,6 @@ class CappedGpu:
     def cap(self, capacity: int | None) -> None:
         self._capacity = capacity
         self._lib.capped_set_capacity(_UNLIMITED if capacity is None else capacity)
-
-    def reset_peak(self) -> None:
-        torch.cuda.reset_peak_memory_stats()
-
-    def live(self) -> int:
-        return torch.cuda.memory_allocated()
-
-    def peak(self) -> int:
-        return torch.cuda.max_memory_allocated()
 
     def failures(self) -> int:
         return self._lib.capped_failures()

@@ -71,11 +71,11 @@ class Attention:
     def run(self) -> Tensor:
         query, key = self._inputs[:2]
         batch, heads, length, _ = query.shape
-        each = _offsets_of_a_sample(self._backend, query, key)
-        if not self._is_in_order():
-            each = (
-                _ALIGNMENT * heads * (length * key.shape[2] + _WARP)
-            )  # more than any kernel takes
+        is_in_order = self._is_in_order()
+        if is_in_order:
+            each = _offsets_of_a_sample(self._backend, query, key)
+        else:  # more than any kernel takes
+            each = _ALIGNMENT * heads * (length * key.shape[2] + _WARP)
         generator = torch.cuda.default_generators[query.device.index]
         start, seed = generator.get_offset(), generator.initial_seed()
         generator.set_offset(start + math.ceil(batch * each / _ALIGNMENT) * _ALIGNMENT)
@@ -83,7 +83,7 @@ class Attention:
         places = [[seed >> 32, seed & 0xFFFFFFFF, start + sample * each] for sample in range(batch)]
 
         dims = [0 if x.dim() == 4 and len(x) == batch else SHARED for x in self._inputs]
-        options = self._backend, self._options, dims, self._is_in_order()
+        options = self._backend, self._options, dims, is_in_order
         granule = _ALIGNMENT // math.gcd(each, _ALIGNMENT)
         size = 3 * query.nbytes
         layer = Layer("attention", options, [0, *dims], [0], granule, backward_workspace=size)

@@ -132,9 +132,8 @@ class ModelFiles:
 def _region_in(line: bytes) -> tuple[range, Origin | None]:
     addresses, _, offset, _, _, *name = os.fsdecode(line).split(maxsplit=5)
     start, end = (int(each, 16) for each in addresses.split("-"))
-    return range(start, end), Origin(name[0], int(offset, 16)) if name and name[0].startswith(
-        "/"
-    ) else None
+    is_of_a_file = name and name[0].startswith("/")
+    return range(start, end), Origin(name[0], int(offset, 16)) if is_of_a_file else None
 
 
 def _is_safetensors(mapping: mmap.mmap) -> bool:

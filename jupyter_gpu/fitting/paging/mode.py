@@ -510,8 +510,10 @@ class PagingMode(internals.DispatchMode):
                     and (storage := page.storage()) is not None
                 ):
                     store.measure(page, storage.nbytes())
-                tier = Tier.IDLE_STATE if page.tier is Tier.DUE_STATE else page.tier
-                self.store.fix(page) if unseen else store.place(page, tier)
+                if unseen:
+                    store.fix(page)
+                else:
+                    store.place(page, Tier.IDLE_STATE if page.tier is Tier.DUE_STATE else page.tier)
             for tensor in results:
                 new = self.page_of(tensor, Tier.FIXED if unseen else Tier.MADE, made=True)
                 if new and new not in pages:
