@@ -48,7 +48,7 @@ ROWS = [
 # RAM is read more often the less of it is left. This row needs the right to make a control group.
 LOW_RAM = "plain cell, 200 MiB free"
 FILL = """
-from jupyter_gpu.monitor.ram import RamMeter
+from jupyter_gpu.ram import RamMeter
 ballast = b"x" * max(RamMeter().read().room - (200 << 20), 0)
 """
 

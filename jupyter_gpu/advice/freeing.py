@@ -43,7 +43,7 @@ def holders(
 
 def free(shell: InteractiveShell, names: Sequence[str] = ()) -> Freed:
     """Deletes no variable but those in `names`, and none at all if one of them is unknown."""
-    from jupyter_gpu.monitor.ram import give_back_freed, resident
+    from jupyter_gpu.ram import give_back_freed, resident
 
     if unknown := [name for name in names if name not in user_variables(shell)]:
         raise ValueError(

@@ -17,6 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -63,7 +64,7 @@ class RamGuard:
         self._room_at_stop = 0
 
     def __enter__(self) -> None:
-        from jupyter_gpu.monitor.ram import resident  # it imports psutil
+        from jupyter_gpu.ram import resident  # it imports psutil
 
         is_main = threading.current_thread() is threading.main_thread()
         self._previous: Any = signal.getsignal(signal.SIGINT)
@@ -94,17 +95,22 @@ class RamGuard:
 
     def _on_pressure(self, ram: Pressure) -> None:
         """On the watch's thread. It sends no second signal before the first has been handled."""
+        if self._has_stopped or self._calls_for_a_stop(ram):
+            ram = _without_what_is_freed(ram)
         self._room = max(self._room, ram.room)
         self._least_own = min(self._least_own, ram.own)  # a cell may first free its last results
         if ram.room > self._room_at_stop + _GROWN:
             self._has_stopped = False
-        needed = min(_LEAST_ROOM + max(ram.growth, 0) * _REACTION_S, _MOST_ROOM)
-        if ram.room >= needed or self._room - ram.room < _GROWN:
+        if not self._calls_for_a_stop(ram):
             return
         with self._lock:
             if self._is_active and not self._alarm and callable(signal.getsignal(signal.SIGINT)):
                 self._alarm, self._room = ram, ram.room
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _calls_for_a_stop(self, ram: Pressure) -> bool:
+        needed = min(_LEAST_ROOM + max(ram.growth, 0) * _REACTION_S, _MOST_ROOM)
+        return ram.room < needed and self._room - ram.room >= _GROWN
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if (ram := self._alarm) is None:  # the user's own interrupt
@@ -163,6 +169,15 @@ class RamGuard:
         except Exception:  # another thread may change a container meanwhile
             _log.debug("The variables could not be measured", exc_info=True)
             return {}
+
+
+def _without_what_is_freed(ram: Pressure) -> Pressure:
+    """The reading once glibc has given back what the cell has freed, which looked used in it."""
+    from jupyter_gpu.ram import give_back_freed, resident
+
+    give_back_freed()
+    freed = max(ram.own - resident(), 0)
+    return replace(ram, room=ram.room + freed, own=ram.own - freed)
 
 
 def _held_by_children() -> int:

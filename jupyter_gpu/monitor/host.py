@@ -6,8 +6,8 @@ import time
 
 import psutil
 
-from jupyter_gpu.monitor.ram import RamMeter
 from jupyter_gpu.monitor.readings import Host
+from jupyter_gpu.ram import RamMeter
 
 _SHORTEST_S = 0.05  # the system counts CPU time in ticks of about 10 ms
 _STALE_S = 5

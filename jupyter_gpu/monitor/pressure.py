@@ -77,7 +77,7 @@ class PressureWatch:
             self._thread.join(timeout=5)
 
     def _run(self) -> None:
-        from jupyter_gpu.monitor.ram import RamMeter, resident  # loading need not wait for them
+        from jupyter_gpu.ram import RamMeter, resident  # loading need not wait for them
 
         meter = RamMeter()
         recent: deque[tuple[float, int]] = deque()  # the time and the room

@@ -85,14 +85,24 @@ while True:
     assert kernel.value("skipped") == ["MemoryError"]
 
 
-def test_a_cell_that_catches_the_error_and_frees_memory_goes_on(kernel):
-    cell = """%%fitbatch
+@pytest.mark.parametrize("size", [2**25, 2**16], ids=["mapped", "in_the_heap"])
+def test_a_cell_that_catches_the_error_and_frees_memory_goes_on(kernel, size):
+    """glibc unmaps a large block at once. It keeps small ones while a later one is in use."""
+    cell = f"""%%fitbatch
 outputs, caught = [], 0
 def fill():  # all of the loop lies within the `try`, since the stop may land on its jump back
-    while True: outputs.append(b'x' * 2**25); time.sleep(0.01)
-while caught < 2:
+    while True: outputs.extend(b'x' * {size} for _ in range({2**25 // size})); time.sleep(0.01)
+while caught < 3:
     try: fill()
-    except MemoryError: outputs.clear(); caught += 1
+    except MemoryError: outputs[:] = outputs[-1:]; caught += 1
+"""
+    assert kernel.run(cell).ok
+
+
+def test_memory_that_a_cell_has_freed_is_not_held_against_it(kernel):
+    cell = """%%fitbatch
+outputs = [b'x' * 2**16 for _ in range(600 * 16)][::32]  # the gaps are too small for what follows
+for _ in range(20): outputs.append(b'x' * 2**25); time.sleep(0.03)
 """
     assert kernel.run(cell).ok
 
@@ -113,7 +123,7 @@ signal.raise_signal(signal.SIGINT)
 
 def test_what_paging_may_take_and_a_full_page_cache_stop_nothing(kernel, tmp_path):
     cell = f"""%%fitbatch
-from jupyter_gpu.monitor.ram import RamMeter
+from jupyter_gpu.ram import RamMeter
 outputs, meter = [], RamMeter()
 while meter.read().room > 400 * 2**20: leak(outputs)
 with open({str(tmp_path / "data")!r}, "w+b") as file:
@@ -125,6 +135,13 @@ time.sleep(0.3)
 """
     assert kernel.run(cell).text == ""
     (tmp_path / "data").unlink()
+
+
+def test_the_engine_keeps_to_a_batch_jobs_limit(kernel):
+    """Such a limit is on a group below the top, unlike a container's."""
+    kernel.run("from jupyter_gpu.fitting.utils import host\nfrom jupyter_gpu import ram")
+    assert kernel.value("(host.has_room(2**27), host.has_room(2**30))") == (True, False)
+    assert 2**29 < kernel.value("ram.available()") <= 2**30
 
 
 def test_the_notes_and_the_report_are_on_record_with_the_error(kernel):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from jupyter_gpu.monitor.ram import Ram, RamMeter
+from jupyter_gpu.ram import Ram, RamMeter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 
+from jupyter_gpu import ram
 from jupyter_gpu.advice.scale.cutting import find_batch
 from jupyter_gpu.advice.scale.expression import ScaleError, Step, one_line, parse_step
 from jupyter_gpu.advice.scale.finding import optimizers_of
@@ -97,7 +97,7 @@ def measure(
         for device in (_CPU, gpu) if timed else ():
             if device is None:
                 continue
-            room = _HOST_SHARE * psutil.virtual_memory().available
+            room = _HOST_SHARE * ram.available()
             allowed = [size for size in sizes if device != _CPU or memory.peak(size) < room]
             try:
                 if allowed:
@@ -134,9 +134,7 @@ def _empty_cache(gpu: torch.device) -> None:
 
 
 def _host_holds(step: Step) -> bool:
-    return (
-        2 * bytes_by_device(step.modules).total() < _HOST_SHARE * psutil.virtual_memory().available
-    )
+    return 2 * bytes_by_device(step.modules).total() < _HOST_SHARE * ram.available()
 
 
 def _sizes(batch: int) -> tuple[int, ...]:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import torch
 
+from jupyter_gpu import ram
 from jupyter_gpu.advice.scale.expression import ScaleError, Step
 from jupyter_gpu.advice.scale.optimizers import OptimizerMemory
 from jupyter_gpu.advice.scale.running import run_step
@@ -115,7 +115,7 @@ def _trace(
 def _host_has_room(timelines: dict[int, list[int]], size: int, device: torch.device) -> bool:
     """A host that runs out of memory kills the kernel rather than raising."""
     needed = max(timelines[size - 1]) * size / (size - 1)
-    return device.type != "cpu" or needed < 0.8 * psutil.virtual_memory().available
+    return device.type != "cpu" or needed < 0.8 * ram.available()
 
 
 def _fit(timelines: dict[int, list[int]]) -> tuple[_Curve, ...]:

@@ -18,6 +18,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.utils import cards, host, internals
 from jupyter_gpu.fitting.utils.logs import log
 
@@ -124,7 +125,7 @@ class Buffers:
         spare = [block for blocks in self._spare.values() for block in blocks]
         self._spare.clear()
         self._unpin(spare)
-        host.trim()
+        ram.give_back_freed()
 
     def close(self) -> None:
         """A block that a storage still uses is ordinary memory from now on, and goes with it."""

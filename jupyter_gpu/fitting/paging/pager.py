@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.operators import without_data
 from jupyter_gpu.fitting.paging.doors import Doors
 from jupyter_gpu.fitting.paging.ending import (
@@ -373,7 +374,7 @@ class Pager:
                 if stranded:
                     self._note_stranded_gradients()
                 if mode.store.has_sent:
-                    host.trim()
+                    ram.give_back_freed()
         except Exception:
             self._close(mode)
             raise

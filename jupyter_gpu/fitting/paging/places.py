@@ -14,6 +14,7 @@ from contextlib import suppress
 
 import torch
 
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.paging.buffers import Buffers, Storage
 from jupyter_gpu.fitting.paging.files import ModelFiles, Scratch
 from jupyter_gpu.fitting.utils import cards, host, internals
@@ -64,7 +65,7 @@ class Places:
     def room_for_weights(self, device: torch.device) -> dict[str, int]:
         """The bytes that each place could still take, by its name."""
         idle = sum(max(_spare_on(card), 0) for card in self._idle_beside(device))
-        in_ram = max(host.available() - host.reserve(), 0)
+        in_ram = max(ram.available() - host.reserve(), 0)
         return {"on idle GPUs": idle, "in host memory": in_ram, "on disk": self.scratch.room()}
 
     def name_of(self, copy: Storage) -> str:

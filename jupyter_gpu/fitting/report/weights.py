@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.utils import heap, host, pytree
 from jupyter_gpu.fitting.utils.errors import Figures, has_tag, operator_in, reason_of
 from jupyter_gpu.units import format_bytes
@@ -104,7 +105,7 @@ def as_a_cause(models: list[nn.Module], error: BaseException, batch: int | None)
 def obstacle(error: BaseException) -> str | None:
     """Why paging did not overcome this OOM, if it was tried."""
     if has_tag(error, "host"):
-        free, reserve = format_bytes(host.available()), format_bytes(host.reserve())
+        free, reserve = format_bytes(ram.available()), format_bytes(host.reserve())
         return f"host memory has no room to page to ({free} is free, and {reserve} must stay so)"
     if operator := operator_in(error):
         return f"one operator, {operator}, does not fit by itself"

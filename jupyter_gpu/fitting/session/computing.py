@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.execution import FAILED_NODE, Tensors
 from jupyter_gpu.fitting.paging import PagingMode, Tier
 from jupyter_gpu.fitting.planning import Plan, Wishes, plan
@@ -180,7 +181,7 @@ class Computer:
 
     def _could_compute(self, values: list[Value]) -> bool:
         size = sum(value.nbytes for value in values)
-        if values and size > self._wishes({cards.current(): 1}).room + max(host.available(), 0):
+        if values and size > self._wishes({cards.current(): 1}).room + ram.available():
             return False
         try:
             self.compute(values)

@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
-import platform
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.utils import internals, modes
 from jupyter_gpu.fitting.utils.errors import mark_unrecoverable
 from jupyter_gpu.patching import Replaced
 from jupyter_gpu.units import format_bytes
 
 _RESERVE = 1 << 29
-_CGROUPS = [
-    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        Path("/sys/fs/cgroup/memory"),
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
-]
 _WORTH_CHECKING = 1 << 24
 _FROM_THE_RESERVE = 1 << 20  # so that a host that paging has filled can still take a snapshot
 _WORTH_MOVING = 1 << 10
@@ -48,17 +35,6 @@ def is_array(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not odd
 
 
-def available() -> int:
-    """The bytes that this process can still take, within its container's limit too."""
-    free: int = psutil.virtual_memory().available
-    for folder, limit, used, cache in _CGROUPS:
-        with suppress(OSError, ValueError, KeyError):  # no such group, or no limit on it
-            counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            most, now = (int((folder / name).read_text()) for name in (limit, used))
-            return min(free, most - now + sum(int(counters[name]) for name in cache))
-    return free
-
-
 def has_room(size: int) -> bool:
     """Past the limit the kernel is killed without a word, so a reserve stays free.
 
@@ -68,9 +44,17 @@ def has_room(size: int) -> bool:
     _unchecked += size
     if _unchecked < _WORTH_CHECKING:
         return True
-    fits = size + _RESERVE < available()
+    fits = size + _RESERVE < ram.available()
     _unchecked = 0 if fits else _WORTH_CHECKING
     return fits
+
+
+def make_room(size: int) -> bool:
+    """Like `has_room`, for a caller that would give up without it."""
+    if has_room(size):
+        return True
+    ram.give_back_freed()
+    return has_room(size)
 
 
 def reserve() -> int:
@@ -82,17 +66,11 @@ def using_the_reserve() -> Replaced:
     return Replaced([(globals(), "_RESERVE", 0)])
 
 
-def trim() -> None:
-    """Has glibc return what has been freed to the system, which counts it as used until then."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """NumPy owns the memory, so no limit on PyTorch's allocators counts it."""
     size = torch.Size(shape).numel() * dtype.itemsize
-    if size > _FROM_THE_RESERVE and not has_room(size):
-        free = format_bytes(available())
+    if size > _FROM_THE_RESERVE and not make_room(size):
+        free = format_bytes(ram.available())
         raise mark_unrecoverable(
             None,
             f"another {format_bytes(size)} would have to go to host memory, which has {free} free. "

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.paging import buffers
 from jupyter_gpu.fitting.utils import host, internals
 from tests.fitting import harness
@@ -272,7 +273,7 @@ def test_paging_takes_no_more_than_the_host_has_free(capped, monkeypatch):
         return sum(buffer.nbytes() for buffer in taken)
 
     monkeypatch.setattr(buffers.Buffers, "take", counted)
-    monkeypatch.setattr(host, "available", lambda: host._RESERVE + 2**20 - in_use())
+    monkeypatch.setattr(ram, "available", lambda: host._RESERVE + 2**20 - in_use())
     monkeypatch.setattr(host, "_WORTH_CHECKING", 0)
     made, fit = [], jupyter_gpu.fitbatch()
 

@@ -101,21 +101,37 @@ class RamMeter:
             self._expires = -math.inf  # a group may be gone
             return None
 
+    def available(self) -> int:
+        """The RAM that can still be taken, without swap."""
+        machine = psutil.virtual_memory()
+        free: int = machine.available
+        try:
+            for group in self._groups_below(machine.total):
+                free_in_group, _ = group.read(swap_free=0)
+                free = min(free, free_in_group)
+        except (OSError, ValueError):
+            self._expires = -math.inf  # a group may be gone
+        return free
+
     def _read_linux(self) -> Ram:
         machine = _counters(self._meminfo, ("MemTotal:", "MemAvailable:", "SwapFree:"))
         total = machine["MemTotal:"] * 1024
         free = machine["MemAvailable:"] * 1024
         swap_free = machine.get("SwapFree:", 0) * 1024
-        if time.monotonic() >= self._expires:
-            self._groups = [group for group in self._find_groups() if group.limit < total]
-            self._expires = time.monotonic() + _LIMITS_EVERY_S
         room = free + swap_free
-        for group in self._groups:
+        for group in self._groups_below(total):
             free_in_group, swap_of_group = group.read(swap_free)
             total = min(total, group.limit)
             free = min(free, free_in_group)
             room = min(room, free_in_group + swap_of_group)
         return Ram(total - free, total, room)
+
+    def _groups_below(self, total: int) -> list[_Group]:
+        """Those whose limit is less than the machine's RAM."""
+        if time.monotonic() >= self._expires:
+            self._groups = [group for group in self._find_groups() if group.limit < total]
+            self._expires = time.monotonic() + _LIMITS_EVERY_S
+        return self._groups
 
     def _find_groups(self) -> list[_Group]:
         """Those with a limit. A container may see only the top, which is then its own group."""
@@ -133,6 +149,9 @@ class RamMeter:
         return groups
 
 
+available = RamMeter().available
+
+
 def resident() -> int:
     """The bytes of this process that are in RAM."""
     if sys.platform != "linux":
@@ -141,7 +160,10 @@ def resident() -> int:
 
 
 def give_back_freed() -> None:
-    """glibc keeps what a process has freed in the middle of its heap, until it is asked for it."""
+    """glibc keeps what a process has freed in the middle of its heap, until it is asked for it.
+
+    The system counts that as used. So call this before concluding that the RAM has run out.
+    """
     if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
         _libc().malloc_trim(0)
 
