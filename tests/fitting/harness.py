@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import jupyter_gpu  # noqa: F401  for notebooks that import all of this
+from jupyter_gpu import ram
 from jupyter_gpu.fitting.paging import PagingMode, weights
 from jupyter_gpu.fitting.session.session import Session
 from jupyter_gpu.fitting.steps import Safety, Shortage
@@ -66,7 +67,10 @@ def room(device, size: float):
 @contextmanager
 def full_host():
     """The host has no room to page to, beyond its reserve."""
-    with mock.patch.multiple(host, available=lambda: 0, _WORTH_CHECKING=0):
+    with (
+        mock.patch.object(ram, "available", lambda: 0),
+        mock.patch.object(host, "_WORTH_CHECKING", 0),
+    ):
         yield
 
 

@@ -14,7 +14,11 @@ from jupyter_gpu.fitting.adapters.row_wise import row_wise_in
 
 __all__ = ["finder_above", "loaded", "row_wise_in"]
 
-_NEEDS = {"transformers": "transformers.generation.utils"}  # the module that each adapter needs
+# The module that each adapter needs.
+_NEEDS = {
+    "transformers": "transformers.generation.utils",
+    "pretrained": "transformers.modeling_utils",
+}
 
 
 def loaded(name: str) -> ModuleType | None:

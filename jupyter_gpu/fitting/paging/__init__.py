@@ -8,6 +8,8 @@ A dispatch mode sees every operator, in the forward, the loss, the backward and 
     on an OOM:  learn the room, send more away, and run that operator again
     if nothing is left to send away:  run it in tiles, or else on the host
 
+mode.py pins the operands, retries.py is that loop, and books.py counts what is made and lacking.
+
 A storage that is away keeps its identity and has no bytes, so views, autograd and the user's
 variables notice nothing. BatchNorm, dropout masks, hooks and side effects are the plain cell's.
 

@@ -19,7 +19,6 @@ from torch import Tensor
 from jupyter_gpu.fitting.paging.mode import PagingMode
 from jupyter_gpu.fitting.paging.store import STATE, WEIGHTS, Page
 from jupyter_gpu.fitting.utils import host, internals, pytree
-from jupyter_gpu.fitting.utils.errors import operator_in
 from jupyter_gpu.patching import Patch
 
 _COPYING = ("tolist", "__repr__", "__deepcopy__")  # done with the memory when they return
@@ -112,12 +111,8 @@ class Doors:
 
     def _allocating(self, real: Any) -> Any:
         def construct(*args: Any, **kwargs: Any) -> Any:
-            while True:
-                try:
-                    return real(*args, **kwargs)
-                except torch.OutOfMemoryError as error:
-                    if operator_in(error) or not (self._mode.is_on and self._mode.make_room(error)):
-                        raise
+            allocate = functools.partial(real, *args, **kwargs)
+            return self._mode.retries.call(allocate) if self._mode.is_on else allocate()
 
         return construct
 
@@ -153,18 +148,18 @@ class Doors:
                 return
             arrays = (x for x in map(internals.unwrapped, tensors) if host.is_array(x))
             tensors = [x for x in arrays if mode.store.find(internals.storage_of(x))]
-        elif mode.above and mode.is_on:
+        elif mode.books.above and mode.is_on:
             tensors = [internals.unwrapped(tensor) for tensor in tensors]
             with internals.no_torch_function():
-                mode.above.expose(tensors, may_write)
+                mode.books.above.expose(tensors, may_write)
         with internals.no_modes(), mode.lock:
-            found = (mode.page_of(internals.unwrapped(x)) for x in tensors if mode.is_on)
+            found = (mode.books.page_of(internals.unwrapped(x)) for x in tensors if mode.is_on)
             pages = [page for page in found if page]
             for page in pages:
                 pins.append(page)
                 page.pins += 1
             for page in pages:
-                mode.insist_on(page)
+                mode.retries.insist_on(page)
                 if may_write and not mode.is_in_a_kernel:
                     mode.store.forget_backing(page)
 
@@ -218,7 +213,7 @@ class Doors:
         """For the forward or the backward of a custom autograd Function."""
         if internals.is_checkpoint(kind):
             return nullcontext()
-        above, scope = self._mode.above, self.scope(tensors)
+        above, scope = self._mode.books.above, self.scope(tensors)
         return above.around_function(kind, is_backward, scope) if above else scope
 
     def _showing_the_storage(self, real: Any) -> Any:
@@ -250,7 +245,7 @@ class Doors:
         if self._serves_a_kernel():
             return tensor
         with internals.no_modes(), mode.lock:
-            page = mode.page_of(internals.unwrapped(tensor)) if mode.is_on else None
+            page = mode.books.page_of(internals.unwrapped(tensor)) if mode.is_on else None
             is_saved_whole = page and (page.tier in STATE or (of_weights and page.tier in WEIGHTS))
             if is_saved_whole and (values := mode.store.on_host(tensor)) is not None:
                 mode.store.wait()

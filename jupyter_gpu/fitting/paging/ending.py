@@ -34,7 +34,7 @@ def has_to_go_on(mode: PagingMode) -> bool:
     if mode.weights.may_move and any(page.tier is Tier.MADE for page in store.away.values()):
         for tensor in heap.arrays():  # such as the weights of a copy, which nothing has used yet
             if isinstance(tensor, torch.nn.Parameter):
-                mode.page_of(tensor)
+                mode.books.page_of(tensor)
     mode.weights.retire_all()
     try:
         if not _could_fetch_weights(mode):
@@ -149,7 +149,7 @@ def _insist(mode: PagingMode, page: Page) -> None:
     """It stays pinned, so that it is asked for only once."""
     page.pins += 1
     with suppress(torch.OutOfMemoryError), host.using_the_reserve():
-        mode.insist_on(page)
+        mode.retries.insist_on(page)
 
 
 def fetch_all(mode: PagingMode, pages: Iterable[Page]) -> bool:

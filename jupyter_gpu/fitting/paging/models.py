@@ -23,11 +23,11 @@ class Models:
         """Its own parameters and buffers, or those given. Returns the pages that may be moved."""
         mode = self._mode
         tensors = heap.arrays(_own(module) if tensors is None else tensors)
-        pages = [page for x in tensors if x.is_cuda and (page := mode.page_of(x))]
+        pages = [page for x in tensors if x.is_cuda and (page := mode.books.page_of(x))]
         if isinstance(module, nn.RNNBase):  # cuDNN looks at their addresses past the mode
             for page in pages:
                 mode.store.fix(page)
-                mode.insist_on(page)
+                mode.retries.insist_on(page)
         return list(filter(mode.weights.take, pages))
 
     def use(self, model: nn.Module) -> None:

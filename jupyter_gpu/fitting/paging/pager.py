@@ -1,9 +1,8 @@
-"""Turns paging on and off, and knows the optimizers, whose state it treats apart."""
+"""Turns paging on and off, and passes on what the session knows of the step."""
 
 from __future__ import annotations
 
 import functools
-import gc
 import types
 import weakref
 from collections import Counter
@@ -18,6 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from jupyter_gpu import ram
 from jupyter_gpu.fitting.operators import without_data
+from jupyter_gpu.fitting.paging.adoption import adopt, mark_state
+from jupyter_gpu.fitting.paging.books import Above
 from jupyter_gpu.fitting.paging.doors import Doors
 from jupyter_gpu.fitting.paging.ending import (
     bring_back,
@@ -26,13 +27,13 @@ from jupyter_gpu.fitting.paging.ending import (
     move_state_to_host,
     state_fits,
 )
-from jupyter_gpu.fitting.paging.mode import Above, PagingMode
+from jupyter_gpu.fitting.paging.mode import PagingMode
 from jupyter_gpu.fitting.paging.models import Models
 from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, state_of, weights_of
 from jupyter_gpu.fitting.paging.places import IdleCards, Places
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Tier, Whereabouts
 from jupyter_gpu.fitting.paging.threads import Threads
-from jupyter_gpu.fitting.utils import graph, heap, host, internals, pytree
+from jupyter_gpu.fitting.utils import heap, internals, pytree
 from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.patching import Replaced, Undo
 
@@ -107,7 +108,7 @@ class Pager:
     @property
     def was_short(self) -> bool:
         """Whether the plain cell would have lacked memory too, since `fetch_idle`."""
-        return bool(self.mode and self.mode.was_short)
+        return bool(self.mode and self.mode.books.was_short)
 
     def abandon(self) -> None:
         """Takes everything off, and fetches nothing."""
@@ -137,7 +138,7 @@ class Pager:
             )
 
     def _listen_to(self, mode: PagingMode) -> None:
-        mode.on_oom, mode.store.on_put_away = self._ran_out, self.on_put_away
+        mode.retries.on_oom, mode.store.on_put_away = self._ran_out, self.on_put_away
         mode.store.places.find_idle_cards = self._idle_cards
         self._models = Models(mode)
 
@@ -168,18 +169,21 @@ class Pager:
     def put_under(self, above: Above) -> None:
         """Until it stops."""
         assert self.mode and self._doors
-        self.mode.above = above
+        self.mode.books.above = above
         self._doors.open_numbers()
 
     def _ran_out(self, error: BaseException) -> bool:
         self.has_run_out = True
         has_freed = self.on_oom(error)
-        if self._doors and not self._has_adopted:
+        if self.mode and self._models and self._doors and not self._has_adopted:
             self._has_adopted = True
             self._doors.open_constructors()
             self._doors.open_writers()
             self.reach_running_threads()
-            self._adopt()
+            adopt(self.mode.books, self._models, self._optimizers)
+            with self.mode.lock:
+                for model in list(self.called):
+                    self._models.use(model)
         return has_freed
 
     def reach_running_threads(self) -> None:
@@ -187,58 +191,28 @@ class Pager:
         if self._threads:
             self._threads.reach_running()
 
-    def _adopt(self) -> None:
-        """Makes pages of what the step had before the mode came on."""
-        assert self.mode and self._models
-        objects = gc.get_objects()
-        tensors = [x for x in heap.arrays(objects) if type(x) is Tensor or host.is_weight(x)]
-        self._optimizers.update(heap.optimizers(objects))
-        if any(issubclass(type(x), torch.cuda.CUDAGraph) for x in objects):
-            self.mode.forbid_older()  # it may have anything's address
-        modules = [x for x in objects if issubclass(type(x), nn.Module)]
-        del objects
-        with self.mode.lock:
-            for optimizer in self._optimizers:
-                self._mark(optimizer, Tier.IDLE_STATE)
-                for weight in weights_of(optimizer):
-                    self.mode.page_of(weight)
-                    if weight.is_leaf and weight.grad is not None:
-                        self.mode.page_of(weight.grad, Tier.MADE)
-            nodes = graph.walk(tensor.grad_fn for tensor in tensors)
-            for node in sorted(nodes, key=internals.sequence_number):
-                for tensor in internals.peek_saved(node):
-                    older = host.is_weight(tensor) or tensor.grad_fn is None
-                    self.mode.page_of(tensor, Tier.OLDER if older else Tier.MADE)
-            for tensor in tensors:
-                self.mode.page_of(tensor)
-            for module in modules if torch.cuda.is_initialized() else ():
-                self._models.take(module)
-            for model in list(self.called):
-                self._models.use(model)
-
-    def _mark(self, optimizer: Optimizer, tier: Tier) -> None:
-        assert self.mode
-        for tensor in state_of(optimizer):
-            if (page := self.mode.page_of(tensor, tier)) and page.tier is not Tier.FIXED:
-                self.mode.store.place(page, tier)
-
     def note_step(self, optimizer: Optimizer, begins: bool) -> None:
         """Before and after `optimizer.step()`."""
         if self.mode and self.has_run_out and "state" in vars(optimizer):
             self._optimizers.add(optimizer)
             with internals.no_modes(), self.mode.lock:
-                self._mark(optimizer, Tier.DUE_STATE if begins else Tier.IDLE_STATE)
+                tier = Tier.DUE_STATE if begins else Tier.IDLE_STATE
+                mark_state(self.mode.books, optimizer, tier)
                 for weight in weights_of(optimizer) if self.mode.store.streamed else ():
-                    if page := self.mode.page_of(weight):  # its kernel may be one that we miss
+                    if page := self.mode.books.page_of(
+                        weight
+                    ):  # its kernel may be one that we miss
                         self.mode.store.forget_backing(page)
-                if not begins and self.mode.headroom.give_up():  # the kernels have been loaded
+                if (
+                    not begins and self.mode.retries.headroom.give_up()
+                ):  # the kernels have been loaded
                     self.mode.room.look_again()
 
     def note_call(self, model: nn.Module | None) -> None:
         """Before a model call, when no kernel is using an address that was taken earlier."""
         if self.mode and self._doors:
             self._doors.unpin()
-            self.mode.is_in_a_step = True
+            self.mode.books.is_in_a_step = True
             with internals.no_modes(), self.mode.lock:
                 self.mode.store.sweep()
                 self.mode.room.look_again()
@@ -253,7 +227,7 @@ class Pager:
     def note_loading(self) -> None:
         """A model is being made or moved, so what comes to the card now may be its weights."""
         if self.mode:
-            self.mode.is_in_a_step = False
+            self.mode.books.is_in_a_step = False
 
     def fetch_idle(self) -> None:
         """Between two steps. If the last one left room for all that is away, that comes back.
@@ -264,7 +238,7 @@ class Pager:
             if self._models and self.has_run_out:
                 with mode.lock:
                     self._models.step_ended()
-            was_short, mode.was_short = mode.was_short, False
+            was_short, mode.books.was_short = mode.books.was_short, False
             if self.has_pages_away and mode.room.limits and not was_short:
                 with internals.no_modes(), mode.lock:
                     away = mode.store.away.values()
@@ -297,7 +271,7 @@ class Pager:
 
     def standing_by(self) -> Replaced:
         """Within it, an operator that does not fit raises its OOM, once no weight can leave."""
-        return Replaced([(vars(self.mode), "evicts", False)] if self.mode else [])
+        return Replaced([(vars(self.mode.retries), "evicts", False)] if self.mode else [])
 
     def step_aside(self) -> Callable[[], None]:
         """Takes the mode off this thread, while nothing is away. Returns what puts it back."""
@@ -318,19 +292,20 @@ class Pager:
         """Returns the bytes that have been made under the mode, to hand to `most_since`."""
         if self.mode is None:
             return 0
-        store = self.mode.store
-        self.mode.recent_peak = max((store.held[d] - store.older[d] for d in store.held), default=0)
-        return self.mode.recent_peak
+        books, store = self.mode.books, self.mode.store
+        made = [store.held[device] - store.older[device] for device in store.held]
+        books.recent_peak = max(made, default=0)
+        return books.recent_peak
 
     def most_since(self, start: int) -> int:
         """The most that has been alive at once beyond that, here or away. 0 while it is off."""
-        return max(0, self.mode.recent_peak - start) if self.mode else 0
+        return max(0, self.mode.books.recent_peak - start) if self.mode else 0
 
     def take_shortfall(self) -> int:
         """The most that has been lacking, since this was last asked."""
         if self.mode is None:
             return 0
-        shortfall, self.mode.shortfall = self.mode.shortfall, 0
+        shortfall, self.mode.books.shortfall = self.mode.books.shortfall, 0
         return shortfall
 
     def around_function(self, kind: type, args: Any) -> AbstractContextManager[None]:
@@ -362,7 +337,7 @@ class Pager:
         internals.remove_dispatch_mode(mode)
         try:
             with internals.no_modes(), mode.lock:
-                mode.headroom.give_up()
+                mode.retries.headroom.give_up()
                 mode.store.sweep()
                 try:
                     self._leave_state_on_host(mode)
@@ -386,9 +361,9 @@ class Pager:
         with internals.no_modes(), mode.lock:
             if not has_to_go_on(mode):
                 return False
-            mode.headroom.give_up()
-            mode.above, mode.is_in_a_step = None, False
-            mode.on_oom, mode.store.on_put_away = lambda _: False, lambda _: None
+            mode.retries.headroom.give_up()
+            mode.books.above, mode.books.is_in_a_step = None, False
+            mode.retries.on_oom, mode.store.on_put_away = lambda _: False, lambda _: None
             _lingering[:] = [self]
         return True
 
@@ -397,7 +372,7 @@ class Pager:
             return
         self._optimizers.update(heap.optimizers())  # one that has only been loaded has not stepped
         for optimizer in self._optimizers:
-            self._mark(optimizer, Tier.IDLE_STATE)
+            mark_state(mode.books, optimizer, Tier.IDLE_STATE)
             if not state_fits(mode, optimizer):
                 moved = move_state_to_host(mode.store, optimizer)
                 self.state_on_host += sum(tensor.nbytes for tensor, _ in moved)

@@ -1,7 +1,7 @@
 """One run of a cell, from the patches that see its steps to the plans that compute them.
 
     engine.py       the front: enters, leaves, and says why if the cell cannot go on
-    patches.py      tell the session of each model call, backward and optimizer step
+    patches/        tell the session of each model call, backward and optimizer step
     session.py      decides whether a step is left alone, watched or recorded
     computing.py    from pending values to a plan, and back to their storages
     functions.py    the forwards of custom autograd Functions

@@ -259,7 +259,7 @@ class Computer:
         if tensor.storage_offset() or nbytes != value.nbytes:
             tensor = self.recorder.executor.clone(buffer, tensor)
         with self._mode.lock:  # so that it can make way while it is moved to its home
-            self._mode.page_of(tensor, Tier.MADE, made=True)
+            self._mode.books.page_of(tensor, Tier.MADE, made=True)
         value.storage = internals.storage_of(tensor)
         value.node = None
 

@@ -25,15 +25,9 @@ def to_the_card(
         return move()
     keeps_dtypes = all(_dtype_after(x, dtype) is x.dtype for x in tensors)
     size = sum(x.numel() * _dtype_after(x, dtype).itemsize for x in tensors)
-    if size > _WORTH_CHECKING:
-        device = torch.empty(0, device=card).device  # with the current card's index
-        rooms = {"on the GPU": cards.unallocated(device), **pager.room_for_weights(device)}
-        # RAM that the model has now comes free, and its file can stand in for what is not cast.
-        reused = (x for x in tensors if keeps_dtypes or internals.storage_of(x).resizable())
-        rooms["in host memory"] += sum(x.nbytes for x in reused)
-        if size > sum(rooms.values()):
-            reason = weights.fit_nowhere(model, size, rooms)
-            raise errors.mark_unrecoverable(errors.foreseen(size), reason)
+    # RAM that the model has now comes free, and its file can stand in for what is not cast.
+    reused = (x for x in tensors if keeps_dtypes or internals.storage_of(x).resizable())
+    check_room(pager, model, card, size, sum(x.nbytes for x in reused))
     try:
         return move()
     except torch.OutOfMemoryError:
@@ -41,6 +35,18 @@ def to_the_card(
             with host.using_the_reserve():
                 nn.Module.cpu(model)
         raise
+
+
+def check_room(pager: Pager, model: nn.Module, card: Any, size: int, reused: int = 0) -> None:
+    """Refuses weights that all places together cannot hold. `reused` of them have their place."""
+    if size <= _WORTH_CHECKING:
+        return
+    device = torch.empty(0, device=card).device  # with the current card's index
+    rooms = {"on the GPU": cards.unallocated(device), **pager.room_for_weights(device)}
+    rooms["in host memory"] += reused
+    if size > sum(rooms.values()):
+        reason = weights.fit_nowhere(model, size, rooms)
+        raise errors.mark_unrecoverable(errors.foreseen(size), reason)
 
 
 def _tensors_of(model: nn.Module) -> itertools.chain[Tensor]:

@@ -339,7 +339,7 @@ class Session:
         self._compute_gradients()
         step, self._weights = self.step, []
         self.step, self.where = None, "cell"
-        self._safety.step_ended(self.pager.mode.peak if self.pager.mode else 0)
+        self._safety.step_ended(self.pager.mode.books.peak if self.pager.mode else 0)
         if step is None or self._computer is None:
             return
         self._last_step, sent = step, self.pager.sent - step.sent_before

@@ -292,6 +292,36 @@ def test_what_no_place_can_hold_is_refused_before_anything_moves(saved):
     assert {(x.device.type, x.dtype) for x in model.parameters()} == {("cpu", torch.float32)}
 
 
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({"dtype": torch.float64}, "382 MiB"),
+        ({"dtype": torch.float16, "load_in_8bit": True}, r"5\d(\.\d)? MiB"),
+    ],
+    ids=["cast", "quantized"],
+)
+def test_a_device_map_is_refused_before_anything_is_loaded(saved, options, size):
+    options = dict(options)
+    if options.pop("load_in_8bit", False):
+        pytest.importorskip("bitsandbytes")
+        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    with pytest.raises(torch.OutOfMemoryError), cuda.room(30 * MIB), harness.full_host():  # noqa: SIM117
+        with harness.full_disk(), jupyter_gpu.fitbatch() as fit:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            Llama.from_pretrained(saved, device_map="cuda", **options)
+    assert re.search(f"LlamaForCausalLM would take {size}.*Nothing was moved", fit.report.refusal)
+    assert torch.cuda.max_memory_allocated() == before
+
+
+def test_a_device_map_needs_no_other_place_for_what_its_files_hold(saved, monkeypatch):
+    # Its warm-up asks for one block of the model's size, which would need a place for a moment.
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
+    expected = logits_of(LOADING["to"](saved))
+    with cuda.room(ROOM), harness.full_host(), harness.full_disk(), jupyter_gpu.fitbatch():
+        assert logits_of(LOADING["device_map"](saved)).equal(expected)
+
+
 def test_a_move_that_fails_half_way_is_taken_back():
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(48)))
     expected = flat(model.parameters())
