@@ -102,7 +102,7 @@ class RamMeter:
             return None
 
     def available(self) -> int:
-        """The RAM that can still be taken, without swap."""
+        """Without swap. Unlike `read`, it always has an answer, and may give up the GIL."""
         machine = psutil.virtual_memory()
         free: int = machine.available
         try:
@@ -149,7 +149,12 @@ class RamMeter:
         return groups
 
 
-available = RamMeter().available
+_meter = RamMeter()  # which remembers the limits
+
+
+def available() -> int:
+    """The RAM that can still be taken, without swap."""
+    return _meter.available()
 
 
 def resident() -> int:
@@ -163,6 +168,7 @@ def give_back_freed() -> None:
     """glibc keeps what a process has freed in the middle of its heap, until it is asked for it.
 
     The system counts that as used. So call this before concluding that the RAM has run out.
+    It keeps the GIL, so that no Python takes more meanwhile. On a large heap that takes 0.1 s.
     """
     if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
         _libc().malloc_trim(0)

@@ -15,6 +15,7 @@ import math
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -33,6 +34,7 @@ _LEAST_ROOM = 96 << 20
 _MOST_ROOM = 256 << 20
 _REACTION_S = 0.2
 _GROWN = 24 << 20  # less than this is no growth: a host that is full but steady stops nothing
+_SHARE_FOR_TRIMS = 0.1  # of the time of a cell that goes on after a stop
 _MOST_NAMED = 3
 _WORTH_NAMING = 0.1  # of all the growth
 _MANY_ITEMS = 8
@@ -59,9 +61,11 @@ class RamGuard:
         self._lock = threading.Lock()  # so that no signal is sent once the block is left
         self._is_active = False
         self._alarm: Pressure | None = None  # for which a signal is under way
+        self._last: Pressure | None = None
         self._room = -math.inf  # the most that there has been since the last alarm
         self._has_stopped = False  # and no memory has come back since
         self._room_at_stop = 0
+        self._next_trim = -math.inf
 
     def __enter__(self) -> None:
         from jupyter_gpu.ram import resident  # it imports psutil
@@ -95,29 +99,39 @@ class RamGuard:
 
     def _on_pressure(self, ram: Pressure) -> None:
         """On the watch's thread. It sends no second signal before the first has been handled."""
-        if self._has_stopped or self._calls_for_a_stop(ram):
-            ram = _without_what_is_freed(ram)
+        ram = self._with_the_latest_growth(ram)
+        if self._has_stopped and (began := time.monotonic()) >= self._next_trim:
+            ram = _without_what_is_freed(ram)  # has the cell freed memory, or ignored the error?
+            self._next_trim = began + (time.monotonic() - began) / _SHARE_FOR_TRIMS
         self._room = max(self._room, ram.room)
         self._least_own = min(self._least_own, ram.own)  # a cell may first free its last results
         if ram.room > self._room_at_stop + _GROWN:
             self._has_stopped = False
-        if not self._calls_for_a_stop(ram):
+        if not _is_nearly_full(ram) or self._room - ram.room < _GROWN:
             return
         with self._lock:
             if self._is_active and not self._alarm and callable(signal.getsignal(signal.SIGINT)):
                 self._alarm, self._room = ram, ram.room
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
-    def _calls_for_a_stop(self, ram: Pressure) -> bool:
-        needed = min(_LEAST_ROOM + max(ram.growth, 0) * _REACTION_S, _MOST_ROOM)
-        return ram.room < needed and self._room - ram.room >= _GROWN
+    def _with_the_latest_growth(self, ram: Pressure) -> Pressure:
+        """A cell that has been reusing freed memory starts to grow at full speed, all at once."""
+        last, self._last = self._last, ram
+        if last is None or ram.time <= last.time:
+            return ram
+        latest = (last.room - ram.room) / (ram.time - last.time)
+        return replace(ram, growth=max(ram.growth, latest))
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if (ram := self._alarm) is None:  # the user's own interrupt
             self._previous(number, frame)
             return
         try:
-            if self._is_active and self._may_stop() and (text := self._explain(ram, frame)):
+            if not (self._is_active and self._may_stop()):
+                return
+            # Here and not before the signal, since here the cell stands still.
+            ram = _without_what_is_freed(ram)
+            if _is_nearly_full(ram) and (text := self._explain(ram, frame)):
                 was_ignored = self._has_stopped
                 self._room_at_stop = ram.room
                 self._has_stopped = True
@@ -169,6 +183,10 @@ class RamGuard:
         except Exception:  # another thread may change a container meanwhile
             _log.debug("The variables could not be measured", exc_info=True)
             return {}
+
+
+def _is_nearly_full(ram: Pressure) -> bool:
+    return ram.room < min(_LEAST_ROOM + max(ram.growth, 0) * _REACTION_S, _MOST_ROOM)
 
 
 def _without_what_is_freed(ram: Pressure) -> Pressure:

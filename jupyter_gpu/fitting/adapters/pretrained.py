@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,41 +21,49 @@ MODEL = _library.PreTrainedModel
 LOADER = "_load_pretrained_model"  # it gets that model and its files
 HAS_LOADER = hasattr(MODEL, LOADER)  # it is private, and another release may lack it
 
-_Need = tuple[nn.Module, torch.device, int]
+
+class Coming(NamedTuple):
+    model: nn.Module  # still without data
+    card: torch.device
+    size: int  # at least that many bytes will differ from the model's files, and need a place
 
 
-def needs_room(loader: Any, args: Any, kwargs: dict[str, Any]) -> _Need | None:
-    """The model, its card, and the bytes that its files cannot stand in for. None if unknown."""
+def weights_to_come(loader: Any, args: Any, kwargs: dict[str, Any]) -> Coming | None:
+    """For a call of the loader. None if that cannot be told."""
     try:
-        return _needs_room(**inspect.signature(loader).bind(*args, **kwargs).arguments)
+        return _weights_to_come(**inspect.signature(loader).bind(*args, **kwargs).arguments)
     except Exception:  # another release, with which a model is refused when the places are full
         log.debug("The size of a pretrained model is not known beforehand", exc_info=True)
         return None
 
 
-def _needs_room(
+def _weights_to_come(
     model: Any,
     checkpoint_files: list[str] | None,
     load_config: Any,
     expected_keys: list[str] | None = None,
     **_: object,
-) -> _Need | None:
+) -> Coming | None:
+    """The parameters have the names of the loader's own."""
     devices = set((load_config.device_map or {}).values())
     quantizer = load_config.hf_quantizer
     is_an_adapter = expected_keys is not None  # for a model that is loaded already
-    if len(devices) != 1 or is_an_adapter or (quantizer and quantizer.pre_quantized):
+    if len(devices) != 1 or is_an_adapter or not checkpoint_files:
         return None
     card = torch.device(devices.pop())
-    if card.type != "cuda":
+    if card.type != "cuda" or (quantizer and quantizer.pre_quantized):
         return None
-    in_files = _dtypes_in(checkpoint_files or [])
-    changed = {
-        name: card
-        for name, weight in model.named_parameters()
-        if weight.dtype not in in_files
-        or (quantizer and quantizer.param_needs_quantization(model, name))
-    }
-    return model, card, _library.get_total_byte_count(model, changed, quantizer)[card]
+    in_files = _dtypes_in(checkpoint_files)
+    changed = {}
+    for name, weight in model.named_parameters():
+        if quantizer and quantizer.param_needs_quantization(model, name):
+            # A quantizer that does not know its size, as HQQ's, gives the present one.
+            counts = quantizer.param_element_size(model, name, weight) < weight.itemsize
+        else:
+            counts = weight.dtype not in in_files
+        if counts:
+            changed[name] = card
+    return Coming(model, card, _library.get_total_byte_count(model, changed, quantizer)[card])
 
 
 def _dtypes_in(files: list[str]) -> set[torch.dtype]:

@@ -1,4 +1,7 @@
-"""Makes pages of the tensors that were there before the mode came on, at the first OOM."""
+"""Makes pages of the tensors that were there before the mode came on, at the first OOM.
+
+Callers hold the pager's lock.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from jupyter_gpu.fitting.paging.store import Tier
 from jupyter_gpu.fitting.utils import graph, heap, host, internals
 
 
-def adopt(books: Books, models: Models, optimizers: weakref.WeakSet[Optimizer]) -> None:
+def adopt_older(books: Books, models: Models, optimizers: weakref.WeakSet[Optimizer]) -> None:
     """In the order in which they should leave. It adds those that it finds to `optimizers`."""
     objects = gc.get_objects()
     tensors = [x for x in heap.arrays(objects) if type(x) is Tensor or host.is_weight(x)]
@@ -25,15 +28,14 @@ def adopt(books: Books, models: Models, optimizers: weakref.WeakSet[Optimizer]) 
         books.forbid_older()  # it may have anything's address
     modules = [x for x in objects if issubclass(type(x), nn.Module)]
     del objects
-    with books.lock:
-        for optimizer in optimizers:
-            mark_state(books, optimizer, Tier.IDLE_STATE)
-            _adopt_weights(books, optimizer)
-        _adopt_saved(books, tensors)
-        for tensor in tensors:
-            books.page_of(tensor)
-        for module in modules if torch.cuda.is_initialized() else ():
-            models.take(module)
+    for optimizer in optimizers:
+        mark_state(books, optimizer, Tier.IDLE_STATE)
+        _adopt_weights(books, optimizer)
+    _adopt_saved(books, tensors)
+    for tensor in tensors:
+        books.page_of(tensor)
+    for module in modules if torch.cuda.is_initialized() else ():
+        models.take(module)
 
 
 def mark_state(books: Books, optimizer: Optimizer, tier: Tier) -> None:

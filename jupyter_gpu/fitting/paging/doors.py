@@ -111,8 +111,7 @@ class Doors:
 
     def _allocating(self, real: Any) -> Any:
         def construct(*args: Any, **kwargs: Any) -> Any:
-            allocate = functools.partial(real, *args, **kwargs)
-            return self._mode.retries.call(allocate) if self._mode.is_on else allocate()
+            return self._mode.retrying(functools.partial(real, *args, **kwargs))
 
         return construct
 

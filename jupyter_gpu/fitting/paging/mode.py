@@ -22,7 +22,7 @@ from jupyter_gpu.fitting.paging.books import Books
 from jupyter_gpu.fitting.paging.lists import one_at_a_time
 from jupyter_gpu.fitting.paging.retries import Retries
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Page, Tier
-from jupyter_gpu.fitting.utils import cards, host, internals, pytree
+from jupyter_gpu.fitting.utils import cards, errors, host, internals, pytree
 
 _TO_COPY = torch.ops.aten._to_copy.default
 _CPU = torch.device("cpu")
@@ -38,6 +38,7 @@ class PagingMode(internals.DispatchMode):
         self.is_on = True
         self.books = books = Books()
         self.retries = Retries(books, on_oom)
+        # The parts of the books that never change, for short.
         self.lock = books.lock
         self.store = books.store
         self.room = books.room
@@ -88,11 +89,21 @@ class PagingMode(internals.DispatchMode):
             return func(*args, **kwargs)
         operands = list(pytree.tensors_in((args, kwargs)))
         with self.around_native_code(operands):
-            result = self.retries.call(functools.partial(func, *args, **kwargs))
+            result = self.retrying(functools.partial(func, *args, **kwargs))
         with self.lock:
             for tensor in pytree.tensors_in(result):
                 self.books.page_of(tensor, Tier.MADE, made=True)
         return result
+
+    def retrying(self, allocate: Callable[[], Any]) -> Any:
+        """For native code that passes no mode, as in `torch.tensor`, and is safe to repeat."""
+        while True:
+            try:
+                return allocate()
+            except torch.OutOfMemoryError as error:
+                # An operator's OOM has been through `Retries`, which found no way.
+                if errors.operator_in(error) or not (self.is_on and self.retries.make_room(error)):
+                    raise
 
     def nbytes_of(self, storage: torch.UntypedStorage) -> int:
         """Also while it is away."""

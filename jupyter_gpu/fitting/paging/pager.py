@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from jupyter_gpu import ram
 from jupyter_gpu.fitting.operators import without_data
-from jupyter_gpu.fitting.paging.adoption import adopt, mark_state
+from jupyter_gpu.fitting.paging.adoption import adopt_older, mark_state
 from jupyter_gpu.fitting.paging.books import Above
 from jupyter_gpu.fitting.paging.doors import Doors
 from jupyter_gpu.fitting.paging.ending import (
@@ -33,7 +33,7 @@ from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, state_of
 from jupyter_gpu.fitting.paging.places import IdleCards, Places
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Tier, Whereabouts
 from jupyter_gpu.fitting.paging.threads import Threads
-from jupyter_gpu.fitting.utils import heap, internals, pytree
+from jupyter_gpu.fitting.utils import cards, heap, internals, pytree
 from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.patching import Replaced, Undo
 
@@ -90,7 +90,22 @@ class Pager:
         return bool(self.mode and device in self.mode.store.streaming)
 
     def room_for_weights(self, device: torch.device) -> dict[str, int]:
-        return (self.mode.store.places if self.mode else Places()).room_for_weights(device)
+        """The bytes that each place could still take, by its name."""
+        on_the_card = cards.unallocated(device)
+        if self.mode is None:
+            return {"on the GPU": on_the_card, **Places().room_for_weights(device)}
+        with self.mode.lock:
+            self.mode.store.sweep()
+            on_the_card += self.mode.weights.with_a_place(device)
+            return {"on the GPU": on_the_card, **self.mode.store.places.room_for_weights(device)}
+
+    def release_host_memory(self) -> None:
+        """What is only kept for reuse, by us or by glibc."""
+        if self.mode is None:
+            ram.give_back_freed()
+            return
+        with self.mode.lock:
+            self.mode.store.buffers.release_spare()
 
     def whereabouts(self) -> Whereabouts:
         if self.mode is None:
@@ -180,8 +195,8 @@ class Pager:
             self._doors.open_constructors()
             self._doors.open_writers()
             self.reach_running_threads()
-            adopt(self.mode.books, self._models, self._optimizers)
             with self.mode.lock:
+                adopt_older(self.mode.books, self._models, self._optimizers)
                 for model in list(self.called):
                     self._models.use(model)
         return has_freed
@@ -198,14 +213,12 @@ class Pager:
             with internals.no_modes(), self.mode.lock:
                 tier = Tier.DUE_STATE if begins else Tier.IDLE_STATE
                 mark_state(self.mode.books, optimizer, tier)
+                # Its kernel may be one whose writes we miss.
                 for weight in weights_of(optimizer) if self.mode.store.streamed else ():
-                    if page := self.mode.books.page_of(
-                        weight
-                    ):  # its kernel may be one that we miss
+                    if page := self.mode.books.page_of(weight):
                         self.mode.store.forget_backing(page)
-                if (
-                    not begins and self.mode.retries.headroom.give_up()
-                ):  # the kernels have been loaded
+                # After a step, all kernels have been loaded.
+                if not begins and self.mode.retries.headroom.give_up():
                     self.mode.room.look_again()
 
     def note_call(self, model: nn.Module | None) -> None:

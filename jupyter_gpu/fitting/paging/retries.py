@@ -1,4 +1,4 @@
-"""Makes room for one operator, and runs it again after an OOM."""
+"""Brings an operator's operands to the card, makes room for it, and runs it again after an OOM."""
 
 from __future__ import annotations
 
@@ -64,9 +64,8 @@ class Retries:
         device = pages[0].device if pages and "device" not in kwargs else None
         device = device or device_of(operator.bind(args, kwargs))
         takes_room = not operator.writes
-        if pages and self._books.is_the_host(
-            device
-        ):  # as in `cpu()`, where only the operands need room
+        # As in `cpu()`, where only the operands need room.
+        if pages and self._books.is_the_host(device):
             device, takes_room = pages[0].device, False
         start = Start(operator, args, kwargs, device) if Start.matters(operator) else None
         first: Any = None  # the first OOM
@@ -159,16 +158,6 @@ class Retries:
         return not (self._books.above and self._books.above.can_take_over) and self._weights.stream(
             device, size
         )
-
-    def call(self, allocate: Callable[[], Any]) -> Any:
-        """For native code that passes no mode, as in `torch.tensor`, and is safe to repeat."""
-        while True:
-            try:
-                return allocate()
-            except torch.OutOfMemoryError as error:
-                # An operator's OOM has been through `run`, which found no way.
-                if errors.operator_in(error) or not self.make_room(error):
-                    raise
 
     def make_room(self, error: BaseException) -> bool:
         """After an OOM that no operator raised. Returns whether anything left."""

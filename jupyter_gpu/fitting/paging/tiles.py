@@ -182,7 +182,7 @@ class Oversized:
 
     def _on_the_host(self, likes: list[Tensor]) -> Any:
         resident = [t for _, t in self._operands if not (t.is_cpu or self._is_away(t))]
-        if not host.make_room(2 * sum(map(_size, likes)) + sum(map(_size, resident))):
+        if not host.has_room_after_a_trim(2 * sum(map(_size, likes)) + sum(map(_size, resident))):
             self._store.host_is_full = True
             raise NotImplementedError
         log.debug("Running %s on the host", self._operator.name)

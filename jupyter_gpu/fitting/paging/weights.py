@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -151,7 +151,12 @@ class Weights:
         self.review(device)
         return bool(self._store.evict(device, size))
 
-    def _on(self, device: torch.device | None, tiers: tuple[Tier, ...]) -> list[Page]:
+    def with_a_place(self, device: torch.device) -> int:
+        """The bytes of weights on that card that could leave it and take no new place."""
+        here = [page for page in self._on(device, WEIGHTS) if page.copy is None]
+        return sum(page.size for page in here if page.origin or page.backing is not None)
+
+    def _on(self, device: torch.device | None, tiers: Collection[Tier]) -> list[Page]:
         pages = [page for page in self._store.pages.values() if page.tier in tiers]
         return pages if device is None else [page for page in pages if page.device == device]
 

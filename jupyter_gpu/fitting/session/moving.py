@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from jupyter_gpu.fitting.paging import Pager
 from jupyter_gpu.fitting.report import weights
-from jupyter_gpu.fitting.utils import cards, errors, heap, host, internals
+from jupyter_gpu.fitting.utils import errors, heap, host, internals
 
 _WORTH_CHECKING = 1 << 24  # bytes
 
@@ -38,11 +38,17 @@ def to_the_card(
 
 
 def check_room(pager: Pager, model: nn.Module, card: Any, size: int, reused: int = 0) -> None:
-    """Refuses weights that all places together cannot hold. `reused` of them have their place."""
+    """Refuses `size` bytes of weights if all places together cannot hold them.
+
+    `reused` is the bytes of host memory that the model has now, and that will serve as a place.
+    """
     if size <= _WORTH_CHECKING:
         return
     device = torch.empty(0, device=card).device  # with the current card's index
-    rooms = {"on the GPU": cards.unallocated(device), **pager.room_for_weights(device)}
+    rooms = pager.room_for_weights(device)
+    if size > sum(rooms.values()) + reused:
+        pager.release_host_memory()
+        rooms = pager.room_for_weights(device)
     rooms["in host memory"] += reused
     if size > sum(rooms.values()):
         reason = weights.fit_nowhere(model, size, rooms)

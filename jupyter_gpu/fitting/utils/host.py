@@ -49,7 +49,7 @@ def has_room(size: int) -> bool:
     return fits
 
 
-def make_room(size: int) -> bool:
+def has_room_after_a_trim(size: int) -> bool:
     """Like `has_room`, for a caller that would give up without it."""
     if has_room(size):
         return True
@@ -69,7 +69,7 @@ def using_the_reserve() -> Replaced:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """NumPy owns the memory, so no limit on PyTorch's allocators counts it."""
     size = torch.Size(shape).numel() * dtype.itemsize
-    if size > _FROM_THE_RESERVE and not make_room(size):
+    if size > _FROM_THE_RESERVE and not has_room_after_a_trim(size):
         free = format_bytes(ram.available())
         raise mark_unrecoverable(
             None,

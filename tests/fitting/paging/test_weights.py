@@ -322,6 +322,25 @@ def test_a_device_map_needs_no_other_place_for_what_its_files_hold(saved, monkey
         assert logits_of(LOADING["device_map"](saved)).equal(expected)
 
 
+def test_a_model_that_can_go_back_to_its_files_does_not_keep_the_next_out(saved):
+    expected = logits_of(Llama.from_pretrained(saved, device_map="cuda", dtype=torch.float16))
+    with cuda.room(220 * MIB), jupyter_gpu.fitbatch():
+        first = LOADING["to"](saved)  # 191 MiB, and the second has half of that
+        with harness.full_host(), harness.full_disk():
+            second = Llama.from_pretrained(saved, device_map="cuda", dtype=torch.float16)
+        assert logits_of(second).equal(expected) and not is_whole(first)
+
+
+def test_a_loader_that_is_a_class_method_gets_the_models_own_class(monkeypatch):
+    """So it is in transformers 4, which finds the weights' names by that class."""
+    loader = classmethod(lambda cls, *_: cls)
+    monkeypatch.setattr(transformers.PreTrainedModel, "_load_pretrained_model", loader)
+    with jupyter_gpu.fitbatch():
+        assert vars(transformers.PreTrainedModel)["_load_pretrained_model"] is not loader
+        assert Llama._load_pretrained_model(None) is Llama
+    assert vars(transformers.PreTrainedModel)["_load_pretrained_model"] is loader
+
+
 def test_a_move_that_fails_half_way_is_taken_back():
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(48)))
     expected = flat(model.parameters())

@@ -1,4 +1,7 @@
-"""Turns calls that cannot be split operator by operator into one operator of ours."""
+"""Turns calls that cannot be split operator by operator into one operator of ours.
+
+Those save other tensors for the backward, so a checkpoint's check of them is patched here too.
+"""
 
 from __future__ import annotations
 

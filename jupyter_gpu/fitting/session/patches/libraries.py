@@ -20,7 +20,7 @@ from jupyter_gpu.fitting.utils import internals
 
 
 def apply() -> None:
-    """To those that have been imported by now."""
+    """To those that have been imported by now. It is called again for each new model."""
     patch(torch, "compile", _compile)
     if entry := internals.compiler_entry():
         patch(*entry, _choose_to_compile)
@@ -45,8 +45,10 @@ def _generate(real: Any) -> Any:
 def _load_pretrained(real: Any) -> Any:
     def load(*args: Any, **kwargs: Any) -> Any:
         session, adapter = listening(), adapters.loaded("pretrained")
-        if session and adapter and (wanted := adapter.needs_room(real, args, kwargs)):
-            moving.check_room(session.pager, *wanted)
+        if session and adapter and not session.keeps_out:
+            coming = adapter.weights_to_come(real, args, kwargs)
+            if coming is not None:
+                moving.check_room(session.pager, coming.model, coming.card, coming.size)
         return real(*args, **kwargs)
 
     return load

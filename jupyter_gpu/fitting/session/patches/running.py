@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -21,12 +22,16 @@ patched: dict[tuple[Any, str], Patch] = {}
 
 
 def patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    if (owner, name) not in patched:
+    """Until the last session stops. A static or class method stays one, for subclasses too."""
+    if (owner, name) in patched:
+        return
+    found = inspect.getattr_static(owner, name, None)
+    if isinstance(found, staticmethod | classmethod):
+        new = type(found)(_wrapper(wrap, found.__func__))
+    else:
         new = _wrapper(wrap, getattr(owner, name))
-        if isinstance(vars(owner).get(name), staticmethod):
-            new = staticmethod(new)
-        patched[owner, name] = Patch(owner, name, new)
-        patched[owner, name].apply()
+    patched[owner, name] = Patch(owner, name, new)
+    patched[owner, name].apply()
 
 
 @functools.lru_cache(maxsize=64)
