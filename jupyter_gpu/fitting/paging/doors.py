@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
@@ -17,27 +17,30 @@ import torch.utils.dlpack
 from torch import Tensor
 
 from jupyter_gpu.fitting.paging.mode import PagingMode
-from jupyter_gpu.fitting.paging.store import STATE, WEIGHTS, Page
+from jupyter_gpu.fitting.paging.store import STATE, WEIGHTS, Page, Tier
 from jupyter_gpu.fitting.utils import host, internals, pytree
 from jupyter_gpu.patching import Patch
 
 _COPYING = ("tolist", "__repr__", "__deepcopy__")  # done with the memory when they return
 _POINTING = ("data_ptr", "const_data_ptr")
 _SHARING = ("numpy", "__dlpack__", "share_memory_")  # for good
-# These ask for every weight's storage, only to tell which are shared. Others might write to it.
-_ONLY_LOOKING = {
-    "jupyter_gpu",
-    "safetensors",
-    "huggingface_hub",
-    "transformers",
-    "accelerate",
-    "peft",
-    "diffusers",
-}
+# These ask for the storage of all that they save, only to tell which are shared.
+_SAVERS = (
+    "safetensors.",
+    "huggingface_hub.",
+    "transformers.modeling_utils.",
+    "transformers.pytorch_utils.",
+    "accelerate.utils.modeling.",
+)
+# These do so with weights. Another tensor's address they may hand to a kernel.
+_ONLY_LOOKING = ("jupyter_gpu.", "transformers.", "accelerate.", "peft.", "diffusers.")
+_ALL_TIERS = frozenset(Tier)
+_WEIGHTS_AND_STATE = WEIGHTS.union(STATE)
 _CONSTRUCTORS = (
     *((torch, name) for name in ("tensor", "as_tensor", "asarray")),
-    *((Tensor, name) for name in ("new_tensor", "__deepcopy__")),
+    (Tensor, "new_tensor"),
 )
+_NEW_STORAGES = ("clone", "to", "cuda")  # as `deepcopy` and `torch.load` make them
 
 
 class Doors:
@@ -66,6 +69,8 @@ class Doors:
             *((Tensor, name, self._sharing) for name in _SHARING),
             (torch, "to_dlpack", self._sharing),
             (torch.utils.dlpack, "to_dlpack", self._sharing),
+            *((torch.UntypedStorage, name, self._allocating) for name in _NEW_STORAGES),
+            *((torch.UntypedStorage, x, self._filing) for x in internals.STORAGE_FILE_METHODS),
             (Tensor, "untyped_storage", self._showing_the_storage),
             (Tensor, "__reduce_ex__", self._pickling),
             (torch.serialization, "location_tag", self._naming_the_device),
@@ -106,7 +111,7 @@ class Doors:
         return serialize_file
 
     def _naming_the_device(self, real: Any) -> Any:
-        """A weight that is saved from its copy is loaded to the card, like the others."""
+        """A tensor that is saved from its copy is loaded to the card, like the others."""
         return lambda storage: self._homes.get(storage) or real(storage)
 
     def _allocating(self, real: Any) -> Any:
@@ -182,6 +187,13 @@ class Doors:
 
         return method
 
+    def _filing(self, real: Any) -> Any:
+        def method(storage: torch.UntypedStorage, *args: Any) -> Any:
+            with self.scope([host.as_bytes(storage, storage.device)]):
+                return real(storage, *args)
+
+        return method
+
     def _pointing(self, real: Any) -> Any:
         def method(tensor: Tensor) -> Any:
             pins = self._mode.local.operator, self._mode.local.scope
@@ -201,8 +213,13 @@ class Doors:
 
     def _pickling(self, real: Any) -> Any:
         def method(tensor: Tensor, protocol: int) -> Any:
-            is_saved = _library_of(sys._getframe(1)) != "copy"  # which shares the storage
-            return real(self._where_it_lies(tensor, is_saved), protocol)
+            is_saved = _module_of(sys._getframe(1)) != "copy."  # which shares the storage
+            values = self._where_it_lies(tensor, _ALL_TIERS if is_saved else STATE)
+            if values is not tensor:  # all else that a pickle keeps of a tensor
+                with internals.no_modes():
+                    values = values.as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
+                vars(values).update(vars(tensor))
+            return real(values, protocol)
 
         return method
 
@@ -222,7 +239,7 @@ class Doors:
         def method(tensor: Tensor) -> Any:
             caller = sys._getframe(1)
             if not internals.in_optimizer_step(caller):
-                tensor = self._where_it_lies(tensor, _library_of(caller) in _ONLY_LOOKING)
+                tensor = self._where_it_lies(tensor, _only_looked_at_by(caller) or STATE)
             return pointing(tensor)
 
         return method
@@ -232,26 +249,30 @@ class Doors:
         pointing = self._pointing(real)
 
         def method(tensor: Tensor) -> Any:
-            if self._mode.store.away and _library_of(sys._getframe(1)) in _ONLY_LOOKING:
-                tensor = self._where_it_lies(tensor, of_weights=True)
+            if self._mode.store.away and (tiers := _only_looked_at_by(sys._getframe(1))):
+                tensor = self._where_it_lies(tensor, tiers)
             return pointing(tensor)
 
         return method
 
-    def _where_it_lies(self, tensor: Tensor, of_weights: bool) -> Tensor:
-        """Weights and optimizer state are saved all at once, and so from where they wait."""
+    def _where_it_lies(self, tensor: Tensor, tiers: Collection[Tier]) -> Tensor:
+        """Its copy, if it is away and of those tiers. All that a saver takes may not fit."""
         mode = self._mode
-        if self._serves_a_kernel():
+        if self._serves_a_kernel() or not (mode.is_on and mode.store.away):
             return tensor
+        if mode.books.above and not mode.is_in_a_kernel:  # a write to it may be pending
+            with internals.no_torch_function():
+                mode.books.above.expose([internals.unwrapped(tensor)], may_write=False)
         with internals.no_modes(), mode.lock:
-            page = mode.books.page_of(internals.unwrapped(tensor)) if mode.is_on else None
-            is_saved_whole = page and (page.tier in STATE or (of_weights and page.tier in WEIGHTS))
-            if is_saved_whole and (values := mode.store.on_host(tensor)) is not None:
-                mode.store.wait()
-                if page and page.tier in WEIGHTS:
-                    self._homes[internals.storage_of(values)] = str(tensor.device)
-                return values
-        return tensor
+            page = mode.books.page_of(internals.unwrapped(tensor))
+            if page is None or page.tier not in tiers:
+                return tensor
+            if (values := mode.store.on_host(tensor)) is None:
+                return tensor
+            mode.store.wait()
+            if page.tier not in STATE:
+                self._homes[internals.storage_of(values)] = str(tensor.device)
+            return values
 
     def _backward(self, real: Any) -> Any:
         def method(node: Any, *args: Any) -> Any:
@@ -264,5 +285,14 @@ class Doors:
         return method
 
 
-def _library_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+def _only_looked_at_by(caller: FrameType) -> Collection[Tier]:
+    """The tiers of which that caller is known to use no address on the card."""
+    module = _module_of(caller)
+    if module.startswith(_SAVERS):
+        return _ALL_TIERS
+    return _WEIGHTS_AND_STATE if module.startswith(_ONLY_LOOKING) else ()
+
+
+def _module_of(frame: FrameType) -> str:
+    """With a dot at its end, so that a prefix matches only whole names."""
+    return f"{frame.f_globals.get('__name__')}."

@@ -97,12 +97,16 @@ class PagingMode(internals.DispatchMode):
 
     def retrying(self, allocate: Callable[[], Any]) -> Any:
         """For native code that passes no mode, as in `torch.tensor`, and is safe to repeat."""
+        failures = 0
         while True:
             try:
                 return allocate()
             except torch.OutOfMemoryError as error:
                 # An operator's OOM has been through `Retries`, which found no way.
-                if errors.operator_in(error) or not (self.is_on and self.retries.make_room(error)):
+                if errors.operator_in(error) or not self.is_on:
+                    raise
+                failures += 1
+                if not self.retries.make_room(error, failures):
                     raise
 
     def nbytes_of(self, storage: torch.UntypedStorage) -> int:
@@ -150,13 +154,16 @@ class PagingMode(internals.DispatchMode):
                     store.measure(page, 0)
                 store.adopt(empty, nbytes, None)
                 return
+            failures = 0
             while page is None or page.copy is None:
                 try:
                     store.grow(empty, nbytes)
                 except torch.OutOfMemoryError as error:
                     if page and page.tier is not Tier.FIXED:  # there is no room for it twice
                         store.send_pageable(page)
-                    if not ((page and page.copy is not None) or self.retries.make_room(error)):
+                    failures += 1
+                    has_left = page and page.copy is not None
+                    if not (has_left or self.retries.make_room(error, failures)):
                         raise
                 else:
                     empty.copy_(source)

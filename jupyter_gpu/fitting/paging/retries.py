@@ -29,6 +29,8 @@ from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom, mark_unrec
 
 _ADD = torch.ops.aten.add.Tensor
 _CPU = torch.device("cpu")
+_MOST_FAILURES = 32  # by which everything has been asked to leave
+_MOST_MARGIN = 8  # what is on the card, divided by that
 _LARGE = 1 << 20  # bytes, beside which asking the allocator takes little time
 
 
@@ -155,23 +157,29 @@ class Retries:
         """When nothing more can leave. Returns whether there is more room all the same."""
         if self.headroom.give_up() or compact(self._store, device, size):
             return True
-        return not (self._books.above and self._books.above.can_take_over) and self._weights.stream(
-            device, size
-        )
+        above = self._books.above
+        return not (above and above.can_take_over) and self._weights.stream(device, size)
 
-    def make_room(self, error: BaseException) -> bool:
-        """After an OOM that no operator raised. Returns whether anything left."""
+    def make_room(self, error: BaseException, failures: int) -> bool:
+        """After that many OOMs of one request that no operator made. Whether to try it again."""
         self.on_oom(error)
         figures, card = Figures.of(error), cards.current()
+        store, room = self._store, self._room
         with internals.no_modes(), self._lock:
-            self._store.sweep()
-            if errors.is_the_drivers(error) and self.headroom.make_way(card, 1):
+            store.sweep()
+            if errors.is_the_drivers(error) and self.headroom.make_way(card, failures):
                 return True
+            if failures > _MOST_FAILURES:
+                return False
             asked = figures.requested or 1
-            self._room.ran_out(card, figures)
-            self._room.margins[card] = max(2 * self._room.margins[card], asked)
-            self._books.lacked(max(self._room.shortfall(card), 0) + asked)
-            return bool(self._store.evict(card, self._room.margins[card]))
+            room.ran_out(card, figures)
+            self._weights.review(card)
+            self._books.lacked(max(room.shortfall(card), 0) + asked)
+            # The next such request should find its room. There may be hundreds, as in `torch.load`.
+            margin = min(2 * room.margins[card], store.resident(card) // _MOST_MARGIN)
+            room.margins[card] = max(room.margins[card], margin, asked)
+            wanted = room.margins[card] << (failures - 1)  # what came free may have been gaps
+            return bool(store.evict(card, wanted)) or self._last_resort(card, asked)
 
     def bring(
         self,

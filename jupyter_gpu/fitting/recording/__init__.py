@@ -9,6 +9,7 @@ So the forward, the loss and autograd's backward all run once, on the whole batc
     strides.py       what real kernels have chosen, which goes before a fake one's choice
     checks.py        whether the real kernel would refuse a call
     replacements.py  operators that are recorded as several others
+    masks.py         dropout, whose masks are drawn at once
     losses.py        the built-in losses among those
     selections.py    rows that a mask has selected, which are recorded as all rows
     record.py        the values and the nodes, and the program that computes some of them

@@ -8,27 +8,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from jupyter_gpu.fitting import layers
+from jupyter_gpu.fitting.recording import masks
 from jupyter_gpu.fitting.recording.losses import unreduced_losses
+from jupyter_gpu.fitting.recording.masks import Now
 from jupyter_gpu.fitting.recording.selections import Selections
-from jupyter_gpu.fitting.utils import internals
 
 aten = torch.ops.aten
 
 # These are replaced even where no operand is pending, as in a step that began for real.
 ALWAYS = "cudnn_batch_norm", "cudnn_batch_norm_backward", "_cudnn_rnn_backward"
-_WORTH_PACKING = 1 << 10  # entries of a mask
-
-
-class Now(Protocol):
-    """Runs an operator at once, on the whole batch."""
-
-    def __call__(self, func: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def replacements(now: Now, selections: Selections) -> dict[Any, Callable[..., Any]]:
@@ -36,8 +30,8 @@ def replacements(now: Now, selections: Selections) -> dict[Any, Callable[..., An
         **unreduced_losses(),
         aten.mean.default: _mean,
         aten.mean.dim: _mean,
-        aten.native_dropout.default: functools.partial(_dropout, now),
-        aten.bernoulli_.float: functools.partial(_bernoulli, now),
+        aten.native_dropout.default: functools.partial(masks.dropout, now),
+        aten.bernoulli_.float: functools.partial(masks.bernoulli, now),
         aten.index.Tensor: selections.index,
         aten.index_put.default: selections.index_put,
         aten.masked_select.default: selections.masked_select,
@@ -88,46 +82,6 @@ def _log_sigmoid(x: Tensor) -> Any:
     """Its second result is private, and of a size that depends on the kernel."""
     kept = x.abs().neg().exp()
     return x.clamp(max=0) - kept.log1p(), kept
-
-
-def _dropout(now: Now, x: Tensor, rate: float, train: bool | None) -> Any:
-    """Draws the whole batch's mask at once, so that it is the plain cell's."""
-    if train is False or not 0 < rate < 1 or not internals.fills_its_storage(x):
-        return NotImplemented
-    mask = _compact(now, now(aten.native_dropout.default, _blank(now, x), rate, train)[1])
-    return aten.native_dropout_backward(x, mask, 1 / (1 - rate)), mask
-
-
-def _bernoulli(now: Now, x: Tensor, chance: float = 0.5, *, generator: Any = None) -> Any:
-    """Dropout, where it is not one kernel."""
-    if not internals.fills_its_storage(x):
-        return NotImplemented
-    drawn = now(aten.bernoulli_.float, _blank(now, x), chance, generator=generator)
-    return x.copy_(_compact(now, now(aten.ne.Scalar, drawn, 0)))
-
-
-def _blank(now: Now, like: Tensor) -> Tensor:
-    options = {"dtype": like.dtype, "device": like.device}
-    blank: Tensor = now(aten.empty_strided.default, like.shape, like.stride(), **options)
-    return blank
-
-
-def _compact(now: Now, mask: Tensor) -> Tensor:
-    """The same mask, pending, of which one bit for each entry is kept until a pass needs it."""
-    if mask.numel() % 8 or mask.numel() < _WORTH_PACKING:
-        return mask
-    bits = _bits(now, mask.device)
-    rows = mask.as_strided((mask.numel() // 8, 8), (8, 1)).view(torch.uint8)
-    packed: Tensor = now(
-        aten.sum.dim_IntList, now(aten.mul_.Tensor, rows, bits), [1], True, dtype=torch.uint8
-    )
-    return (packed & bits).ne(0).as_strided(mask.shape, mask.stride())
-
-
-def _bits(now: Now, device: torch.device) -> Tensor:
-    places = now(aten.arange.default, 8, dtype=torch.uint8, device=device)
-    bits: Tensor = now(aten.pow.Scalar, 2, places)
-    return bits
 
 
 def _batch_norm(x: Tensor, *rest: Any) -> Any:

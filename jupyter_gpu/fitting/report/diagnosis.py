@@ -33,6 +33,11 @@ _KEPT_GRAPHS = 3
 _WORTH_NAMING = 0.1  # of the device's memory
 _MOST_NAMED = 4
 _CODE = "function", "method"  # what these hold, the cell is likely to be running on
+_ONE_GPU = (
+    "DataParallel, which Trainer uses where it sees several GPUs, needs all weights and their "
+    "gradients on each at once, and they do not fit. Restart, and choose one GPU first with "
+    "`%gpu use 0` or CUDA_VISIBLE_DEVICES. The weights can then be streamed."
+)
 
 
 class Holder(Protocol):
@@ -119,11 +124,7 @@ class Diagnosis:
         if action == "never" or (has_tag(self._error, "foreseen") and reason_of(self._error)):
             return reason_of(self._error) or str(self._error)
         if self._is_replicating:
-            return (
-                "DataParallel, which Trainer uses where it sees several GPUs, needs all weights on "
-                "each at once, and they do not fit. Restart, and choose one GPU first with `%gpu "
-                "use 0` or CUDA_VISIBLE_DEVICES. The weights can then be streamed."
-            )
+            return _ONE_GPU
         if self.was_a_surprise:
             surprise = (
                 "memory ran out where it was not expected, in code that ran unwatched at full "
@@ -185,7 +186,10 @@ class Diagnosis:
             direct = ""
         else:
             batch = session.journal.memory.activations if called and not session.sharded else None
-            direct = weights.as_a_cause(called, self._error, batch) or direct
+            of_weights = weights.as_a_cause(called, self._error, batch)
+            if of_weights and any(map(_is_replicated, called)):
+                of_weights = _ONE_GPU
+            direct = of_weights or direct
         parts = self._growing, _others(figures), idle and idle.text, direct
         return " Also, ".join(filter(None, parts))
 
@@ -199,6 +203,10 @@ def growth_now(session: Session) -> str | None:
 def finder_now(session: Session) -> str | None:
     """A library that is waiting for the OOM. That may have struck on the backward's thread."""
     return adapters.finder_above(sys._current_frames().get(session.thread))
+
+
+def _is_replicated(model: nn.Module) -> bool:
+    return isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
 
 
 def _running(frames: list[FrameType], method: str, kind: type) -> Any:

@@ -27,7 +27,9 @@ class _Model:
     def __init__(self, module: nn.Module) -> None:
         self.weights = [weakref.ref(weight) for weight in module.parameters()]
         self.largest: dict[Hashable, int] = {}  # entries of a step's inputs, by the settings
-        self.longest = 0  # of its inputs' dimensions, but for the first
+        # Of each of its inputs, by the position: the entries, and the dimensions but for the first.
+        self.most_entries: Counter[int] = Counter()
+        self.longest: Counter[int] = Counter()
 
     def settings(self, module: nn.Module) -> Hashable:
         """What decides how much it saves for the backward, beside its inputs."""
@@ -79,11 +81,14 @@ class Safety:
         if (model := self._models.get(module)) is None:
             model = self._models[module] = _Model(module)
         self._count(model, model.settings(module), sum([x.numel() for x in inputs]))
-        # Attention may grow with the square of a length, although the batch has fewer samples.
-        lengths = [max(x.shape[1:], default=0) for x in inputs if not x.is_nested]
-        if (longest := max(lengths, default=0)) > model.longest:
-            model.longest = longest
-            self._steps_to_watch = _STEPS
+        # An entry of one input may cost far more than one of another, as a decoder's labels do.
+        for position, x in enumerate(inputs):
+            # Attention may grow with the square of a length, although the batch has fewer samples.
+            length = 0 if x.is_nested else max(x.shape[1:], default=0)
+            if length > model.longest[position] or x.numel() > model.most_entries[position]:
+                model.longest[position] = max(model.longest[position], length)
+                model.most_entries[position] = max(model.most_entries[position], x.numel())
+                self._steps_to_watch = _STEPS
 
     def note_graph_of_gradients(self) -> None:
         """With `create_graph`, a backward saves about as much again as the step's calls have."""

@@ -43,6 +43,8 @@ hooks_of = attrgetter(
 no_torch_function = _C.DisableTorchFunction
 ATTENTION_FLAGS = threading.RLock()  # they are the process's, and DataParallel has threads
 MODULE_CONVERSION = nn.Module, "_apply"
+# Methods of a storage that use its address, for `pickle` and the old format of `torch.save`.
+STORAGE_FILE_METHODS = "_set_from_file", "_write_file"
 CAN_HAND_OVER = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 RNN_FUNCTIONS = torch._VF  # where `nn.LSTM` and its like look theirs up
 FUNCTION_CONTEXT = torch.autograd.function.BackwardCFunction  # the base of each `ctx`

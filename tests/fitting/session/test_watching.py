@@ -181,6 +181,25 @@ def test_a_bias_that_the_mode_adds_out_of_place_does_not_change_the_result(cappe
     assert job.distance(plain) == 0
 
 
+def test_one_input_that_grows_is_foreseen_although_another_shrinks(capped):
+    class Translating(Net):
+        def forward(self, source, target):
+            return super().forward(target) + source.mean()
+
+    def run(job):
+        for source, target in [(80, 4)] * 4 + [(8, 48)]:
+            inputs = (job.x[:, :1].expand(-1, length, -1) for length in (source, target))
+            F.cross_entropy(job.model(*inputs), job.y).backward()
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+
+    plain, job = Job(Translating), Job(Translating)
+    need = harness.peak_of(capped, lambda: run(plain))
+    with harness.room(capped, 0.6 * need), jupyter_gpu.fitbatch() as fit:
+        run(job)
+    assert fit.report.ooms[0].step == 5 and harness.apart(job.weights(), plain.weights()) < ROUNDING
+
+
 def test_fewer_and_longer_samples_are_foreseen(capped):
     class Attending(Net):
         def forward(self, x):

@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/EmptyTensor.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -105,6 +106,9 @@ class Draw {
   at::Generator host_;
   Tensor saved_;
 };
+
+// CUDA's dropout goes in rounds of four entries for each thread, and moves the generator on for each.
+constexpr int64_t kDropoutRound = 40 * 1024 * 4;
 
 // A real kernel allocates its results first, so when that fails it has neither drawn nor counted.
 struct Rollback {
@@ -216,7 +220,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (waits) card_note_sync(card->index(), c10::cuda::getCurrentCUDAStream(card->index()).stream());
   Rollback rollback;
   for (size_t i = 0; i < given.size(); ++i) {
-    const bool is_statistic = schema.arguments()[i].name().starts_with("running_") && host[i].isTensor();
+    const bool is_statistic = schema.arguments()[i].name().starts_with("running_") && name.find("batch_norm") != name.npos && host[i].isTensor();
     if (is_statistic && host[i].toTensor().defined()) rollback.statistics.emplace_back(host[i].toTensor(), host[i].toTensor().clone());
   }
   std::optional<Draw> draw;
@@ -238,7 +242,19 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     narrowed = host[0].toTensor().scalar_type();
     for (auto& value : host) value = map_tensors(value, [](const Tensor& tensor) { return tensor.to(at::kFloat); });
   }
-  op.redispatchBoxed(kCpu, &host);
+  if (name == "native_dropout" && host[0].toTensor().is_contiguous() && host[0].toTensor().numel() > kDropoutRound) {
+    const auto whole = host[0].toTensor();
+    std::vector<Tensor> results, masks;
+    for (const auto& part : whole.view(-1).split(kDropoutRound)) {
+      if (!masks.empty()) draw.emplace(rollback.generator);
+      torch::jit::Stack round{part, host[1], host[2]};
+      op.redispatchBoxed(kCpu, &round);
+      results.push_back(round[0].toTensor()), masks.push_back(round[1].toTensor());
+    }
+    host = {at::cat(results).view(whole.sizes()), at::cat(masks).view(whole.sizes())};
+  } else {
+    op.redispatchBoxed(kCpu, &host);
+  }
   if (narrowed) {
     for (auto& value : host) value = map_tensors(value, [&](const Tensor& tensor) { return tensor.to(*narrowed); });
   }

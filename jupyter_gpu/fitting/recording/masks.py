@@ -1,0 +1,131 @@
+"""Dropout in a recorded step: the plain cell's mask is drawn now, and kept as one bit an entry.
+
+Drawing takes over twice the activation's size for a moment. Where a card lacks that, the mask is
+drawn in pieces. CUDA's kernel goes through its entries in rounds, in each of which every thread
+takes its next few numbers. So pieces of whole rounds, drawn in turn, give the very same mask.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from jupyter_gpu.fitting.utils import cards, internals
+
+aten = torch.ops.aten
+
+_WORTH_PACKING = 1 << 10  # entries of a mask
+_PER_THREAD = 16  # entries. A multiple of what a thread takes in one round, in any dtype
+_MOST_PIECES = 32
+
+_pieces_agree: dict[tuple[torch.device, torch.dtype], bool] = {}
+
+
+class Now(Protocol):
+    """Runs an operator at once, on the whole batch."""
+
+    def __call__(self, func: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def dropout(now: Now, x: Tensor, rate: float, train: bool | None) -> Any:
+    if train is False or not 0 < rate < 1 or not internals.fills_its_storage(x):
+        return NotImplemented
+    if piece := _piece_for(now, x):
+        sizes = [min(piece, x.numel() - start) for start in range(0, x.numel(), piece)]
+        bits = _bits(now, x.device)
+        parts = [_packed(now, _draw(now, x, size, rate), bits) for size in sizes]
+        mask = _unpacked(now(aten.cat.default, parts), bits, like=x)
+    else:
+        mask = _compact(now, now(aten.native_dropout.default, _blank(now, x), rate, train)[1])
+    return aten.native_dropout_backward(x, mask, 1 / (1 - rate)), mask
+
+
+def bernoulli(now: Now, x: Tensor, chance: float = 0.5, *, generator: Any = None) -> Any:
+    """Dropout, where it is not one kernel."""
+    if not internals.fills_its_storage(x):
+        return NotImplemented
+    drawn = now(aten.bernoulli_.float, _blank(now, x), chance, generator=generator)
+    return x.copy_(_compact(now, now(aten.ne.Scalar, drawn, 0)))
+
+
+def _piece_for(now: Now, x: Tensor) -> int | None:
+    """The entries to draw at a time. None for all at once."""
+    if not (x.is_cuda and x.is_contiguous()) or x.numel() % 8:
+        return None
+    granule = _granule(x.device)
+    needed = x.numel() * (2 * x.itemsize + 1)  # the operand, the result and the mask
+    if x.numel() < 2 * granule or needed < cards.unallocated(x.device):
+        return None
+    if (x.device, x.dtype) not in _pieces_agree:
+        _pieces_agree[x.device, x.dtype] = _try_pieces(now, x, granule)
+    if not _pieces_agree[x.device, x.dtype]:
+        return None
+    return granule * math.ceil(x.numel() / _MOST_PIECES / granule)
+
+
+@functools.cache
+def _granule(card: torch.device) -> int:
+    """Entries that make whole rounds."""
+    properties = torch.cuda.get_device_properties(card)
+    threads: int = properties.multi_processor_count * properties.max_threads_per_multi_processor
+    return threads * _PER_THREAD
+
+
+def _try_pieces(now: Now, like: Tensor, granule: int) -> bool:
+    """Whether this card's kernel does give one mask either way. Nothing documents that it does."""
+    generator = torch.cuda.default_generators[like.device.index]
+    # Unlike setting its state, swapping it leaves the seed of cuDNN's RNNs alone.
+    own = generator.graphsafe_get_state()
+    for_whole, for_pieces = generator.clone_state(), generator.clone_state()
+    try:
+        generator.graphsafe_set_state(for_whole)
+        whole = _draw(now, like, granule + _WORTH_PACKING, 0.5)
+        generator.graphsafe_set_state(for_pieces)
+        pieces = [_draw(now, like, size, 0.5) for size in (granule, _WORTH_PACKING)]
+    finally:
+        generator.graphsafe_set_state(own)
+    ends_alike = for_whole.get_offset() == for_pieces.get_offset()
+    return ends_alike and bool(now(aten.equal.default, whole, now(aten.cat.default, pieces)))
+
+
+def _draw(now: Now, like: Tensor, size: int, rate: float) -> Tensor:
+    """The mask for so many entries of that dtype."""
+    blank = now(aten.empty.memory_format, [size], dtype=like.dtype, device=like.device)
+    mask: Tensor = now(aten.native_dropout.default, blank, rate, True)[1]
+    return mask
+
+
+def _blank(now: Now, like: Tensor) -> Tensor:
+    options = {"dtype": like.dtype, "device": like.device}
+    blank: Tensor = now(aten.empty_strided.default, like.shape, like.stride(), **options)
+    return blank
+
+
+def _compact(now: Now, mask: Tensor) -> Tensor:
+    """The same mask, pending, of which one bit for each entry is kept until a pass needs it."""
+    if mask.numel() % 8 or mask.numel() < _WORTH_PACKING:
+        return mask
+    bits = _bits(now, mask.device)
+    return _unpacked(_packed(now, mask, bits), bits, like=mask)
+
+
+def _packed(now: Now, mask: Tensor, bits: Tensor) -> Tensor:
+    """Eight entries in each byte. It overwrites the mask."""
+    rows = mask.as_strided((mask.numel() // 8, 8), (8, 1)).view(torch.uint8)
+    rows = now(aten.mul_.Tensor, rows, bits)
+    packed: Tensor = now(aten.sum.dim_IntList, rows, [1], True, dtype=torch.uint8)
+    return packed
+
+
+def _unpacked(packed: Tensor, bits: Tensor, like: Tensor) -> Tensor:
+    return (packed & bits).ne(0).as_strided(like.shape, like.stride())
+
+
+def _bits(now: Now, device: torch.device) -> Tensor:
+    places = now(aten.arange.default, 8, dtype=torch.uint8, device=device)
+    bits: Tensor = now(aten.pow.Scalar, 2, places)
+    return bits
