@@ -117,9 +117,11 @@ def _is_view(value: Any) -> bool:
 
 
 def _describe(value: Any) -> str:
+    from jupyter_gpu.fitting.utils.graph import node_of  # torch is there, since it holds a tensor
+
     if issubclass(type(value), sys.modules["torch"].Tensor) and not value.is_nested:
         shape = f"[{'×'.join(map(str, value.shape))}]" + " view" * _is_view(value)
-        graph = ", with its graph" if value.grad_fn is not None else ""
+        graph = ", with its graph" if node_of(value) is not None else ""
         return f"{str(value.dtype).removeprefix('torch.')} {shape}{graph}"
     if type(value) in (list, tuple, dict, set):
         return f"{type(value).__name__} of {len(value):,}"

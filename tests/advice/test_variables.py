@@ -78,3 +78,12 @@ def test_tensors_without_plain_storage():
     )
     assert found.keys() == {"coo", "csr", "jagged"}
     assert found["coo"] == 10 * (4 + 2 * 8)
+
+
+def test_a_view_that_autograd_has_disowned_is_listed():
+    weight = torch.nn.Parameter(torch.ones(64))
+    with torch.no_grad():
+        part = weight[:8]
+        weight += 1
+    holders = find_holders({"weight": weight, "part": part})
+    assert (holders[0].name, holders[0].size) == ("weight", 256)

@@ -55,8 +55,8 @@ def _adopt_weights(books: Books, optimizer: Optimizer) -> None:
 
 def _adopt_saved(books: Books, tensors: list[Tensor]) -> None:
     """What their graphs keep for the backward, the earliest first."""
-    nodes = graph.walk(tensor.grad_fn for tensor in tensors)
+    nodes = graph.walk(map(graph.node_of, tensors))
     for node in sorted(nodes, key=internals.sequence_number):
         for tensor in internals.peek_saved(node):
-            is_older = host.is_weight(tensor) or tensor.grad_fn is None
+            is_older = host.is_weight(tensor) or graph.node_of(tensor) is None
             books.page_of(tensor, Tier.OLDER if is_older else Tier.MADE)

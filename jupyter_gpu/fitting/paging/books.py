@@ -44,6 +44,7 @@ class _Pins(threading.local):
 
     operator: list[Page] | None = None  # for the one that is running
     scope: list[Page] | None = None  # for native code
+    saving: list[Page] | None = None  # for `torch.save`
     serves_a_kernel = False  # whether a kernel has started the thread, with its operands pinned
 
 

@@ -47,8 +47,8 @@ class Doors:
     """Each brings the storage back, and pins it for as long as its address may be in use.
 
     A custom autograd Function may hand anything that it is given or makes to a kernel of its own,
-    so all that stays until it returns. An address taken within an operator holds for that, and
-    any other until `unpin`.
+    so all that stays until it returns. An address taken within an operator or a `torch.save` holds
+    for that, and any other until `unpin`.
     """
 
     def __init__(self, mode: PagingMode) -> None:
@@ -73,6 +73,7 @@ class Doors:
             *((torch.UntypedStorage, x, self._filing) for x in internals.STORAGE_FILE_METHODS),
             (Tensor, "untyped_storage", self._showing_the_storage),
             (Tensor, "__reduce_ex__", self._pickling),
+            *((torch.serialization, name, self._saving) for name in internals.SAVING_FUNCTIONS),
             (torch.serialization, "location_tag", self._naming_the_device),
             *((owner, name, self._backward) for owner, name in internals.function_backwards()),
         ]
@@ -109,6 +110,21 @@ class Doors:
             return real(tensors, filename, *args, **kwargs)
 
         return serialize_file
+
+    def _saving(self, real: Any) -> Any:
+        """It takes all storages before it writes the first. Another thread may go on training."""
+
+        def save(*args: Any, **kwargs: Any) -> Any:
+            local, pins = self._mode.local, list[Page]()
+            outer = local.saving
+            try:
+                local.saving = pins if outer is None else outer
+                return real(*args, **kwargs)
+            finally:
+                local.saving = outer
+                self._mode.unpin(pins)
+
+        return save
 
     def _naming_the_device(self, real: Any) -> Any:
         """A tensor that is saved from its copy is loaded to the card, like the others."""
@@ -196,7 +212,8 @@ class Doors:
 
     def _pointing(self, real: Any) -> Any:
         def method(tensor: Tensor) -> Any:
-            pins = self._mode.local.operator, self._mode.local.scope
+            local = self._mode.local
+            pins = local.operator, local.scope, local.saving
             self._hold([tensor], next((p for p in pins if p is not None), self._pointed_at))
             return real(tensor)
 
@@ -206,6 +223,8 @@ class Doors:
         def method(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             if real.__name__ == "share_memory_" and tensor.is_cuda:  # for which it does nothing
                 return tensor
+            if real.__name__ == "numpy" and tensor.is_cuda:  # at most a copy, by an operator
+                return real(tensor, *args, **kwargs)
             self._hold([tensor], [])
             return real(tensor, *args, **kwargs)
 
@@ -270,8 +289,7 @@ class Doors:
             if (values := mode.store.on_host(tensor)) is None:
                 return tensor
             mode.store.wait()
-            if page.tier not in STATE:
-                self._homes[internals.storage_of(values)] = str(tensor.device)
+            self._homes[internals.storage_of(values)] = str(tensor.device)
             return values
 
     def _backward(self, real: Any) -> Any:

@@ -118,7 +118,7 @@ def bring_back(mode: PagingMode) -> int:
     gc.collect()
     store.sweep()
     tensors = [tensor for tensor in heap.arrays() if not is_for_a_subclass((type(tensor),))]
-    gradients = heap.arrays(x.grad for x in tensors if x.is_leaf)
+    gradients = heap.arrays(map(graph.gradient_of, tensors))
     for tensor in gradients:  # they have to be where their weights are
         if page := store.find(internals.storage_of(tensor)):
             _insist(mode, page)
@@ -173,5 +173,5 @@ def _save_graphs(store: Store, tensors: list[Tensor]) -> None:
     def is_away(tensor: Tensor) -> bool:
         return host.is_array(tensor) and store.on_host(tensor) is not None
 
-    for node in graph.walk(tensor.grad_fn for tensor in tensors):
+    for node in graph.walk(map(graph.node_of, tensors)):
         internals.replace_saved(node, pack, lambda kept: kept[0].to(kept[1]), is_away)

@@ -33,7 +33,7 @@ from jupyter_gpu.fitting.paging.optimizers import one_weight_at_a_time, state_of
 from jupyter_gpu.fitting.paging.places import IdleCards, Places
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Tier, Whereabouts
 from jupyter_gpu.fitting.paging.threads import Threads
-from jupyter_gpu.fitting.utils import cards, heap, internals, pytree
+from jupyter_gpu.fitting.utils import cards, graph, heap, internals, pytree
 from jupyter_gpu.fitting.utils.interrupts import held_back
 from jupyter_gpu.patching import Replaced, Undo
 
@@ -394,7 +394,8 @@ class Pager:
     def _note_stranded_gradients(self) -> None:
         """The next pager takes them back, and an optimizer's step brings one along."""
         for weight in heap.arrays():
-            if weight.is_cuda and weight.is_leaf and weight.grad is not None and weight.grad.is_cpu:
+            gradient = graph.gradient_of(weight)
+            if weight.is_cuda and gradient is not None and gradient.is_cpu:
                 _gradients_on_host[weight] = None
         for optimizer in self._optimizers:
             if any(weight in _gradients_on_host for weight in weights_of(optimizer)):

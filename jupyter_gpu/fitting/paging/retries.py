@@ -25,7 +25,7 @@ from jupyter_gpu.fitting.paging.starts import Start
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Page, Tier
 from jupyter_gpu.fitting.paging.tiles import Oversized
 from jupyter_gpu.fitting.utils import cards, errors, internals
-from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom, mark_unrecoverable
+from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom
 
 _ADD = torch.ops.aten.add.Tensor
 _CPU = torch.device("cpu")
@@ -88,6 +88,7 @@ class Retries:
             self._books.note(operator, operands, pages, result, None)
             return result
         while True:
+            has_begun = False  # or else it is an operand or a copy that has found no room
             try:
                 if (room.limits or self._store.away) and not self.bring(pages, device, need, key):
                     with suppress(NotImplementedError):
@@ -102,6 +103,7 @@ class Retries:
                         look_ahead(self._store, room, self._weights, device, spare, pages)
                 if start:
                     start.keep()
+                has_begun = True
                 result = func(*args, **kwargs)
             except RuntimeError as error:
                 if not is_oom(error) or self._books.is_the_host(device):
@@ -110,10 +112,9 @@ class Retries:
                     errors.tag(error, "ours")
                 has_freed = self.on_oom(error)
                 first, failures, figures = first or error, failures + 1, Figures.of(error)
-                if operator.is_over_lists and operator.writes and len(args[0]) > 1:
-                    raise mark_unrecoverable(error, f"{operator.name} may be half done.") from None
-                if start:
-                    start.restore()
+                is_partial = operator.is_over_lists and operator.writes and len(args[0]) > 1
+                if is_partial or (start and has_begun and not start.restore()):
+                    raise errors.half_done(error, operator.name) from None
                 if errors.is_the_drivers(error) and self.headroom.make_way(device, failures):
                     continue
                 asked = figures.requested or need or 1
@@ -179,7 +180,11 @@ class Retries:
             margin = min(2 * room.margins[card], store.resident(card) // _MOST_MARGIN)
             room.margins[card] = max(room.margins[card], margin, asked)
             wanted = room.margins[card] << (failures - 1)  # what came free may have been gaps
-            return bool(store.evict(card, wanted)) or self._last_resort(card, asked)
+            if store.evict(card, wanted):
+                return True
+            if store.host_is_full:
+                errors.tag(error, "host")
+            return self._last_resort(card, asked)
 
     def bring(
         self,

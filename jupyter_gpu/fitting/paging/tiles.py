@@ -23,6 +23,7 @@ from jupyter_gpu.fitting.operators import (
     call_with,
     device_of,
     extent_in_bytes,
+    is_foreign,
     named_tensors,
     on_meta,
     operator_of,
@@ -31,8 +32,9 @@ from jupyter_gpu.fitting.operators import (
 )
 from jupyter_gpu.fitting.paging.store import Store, Tier
 from jupyter_gpu.fitting.utils import host, internals, pytree
-from jupyter_gpu.fitting.utils.errors import is_oom, mark_unrecoverable
+from jupyter_gpu.fitting.utils.errors import half_done, is_oom
 from jupyter_gpu.fitting.utils.logs import log
+from jupyter_gpu.fitting.utils.rng import RngState
 
 _SHARE_OF_ROOM = 0.45  # the rest is for the kernel's temporaries
 _SIZES = ("size", "input_sizes", "input_size")  # arguments that repeat the result's shape
@@ -129,7 +131,7 @@ class Oversized:
                 parts = self._tile(axis, start, size, wholes)
             except RuntimeError as error:
                 if size == 1 and start and written and is_oom(error):
-                    mark_unrecoverable(error, f"{self._operator.name} is half done.")
+                    half_done(error, self._operator.name)
                 if size == 1 or not is_oom(error):
                     raise
                 on_oom(error)
@@ -192,7 +194,14 @@ class Oversized:
             return copies.setdefault(id(tensor), self._readable(tensor).cpu())
 
         given = self._given | ({"device": _CPU} if "device" in self._given else {})
+        is_unknown = is_foreign(self._operator.name) and self._device != _CPU
+        if is_unknown and self._operator.writes:  # that could not be taken back, if it draws
+            raise NotImplementedError
+        before = RngState([torch.default_generator] if is_unknown else [])
         result = call_with(self._func, given, on_host)
+        if before.torch_has_drawn():  # other numbers than it would have on the card
+            before.restore()
+            raise NotImplementedError
         originals = {id(copies[id(tensor)]): tensor for _, tensor in self._operands}
         for name, tensor in self._operands:
             is_written = name in self._operator.writes or name.startswith("running_")

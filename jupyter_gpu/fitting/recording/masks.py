@@ -21,8 +21,9 @@ aten = torch.ops.aten
 _WORTH_PACKING = 1 << 10  # entries of a mask
 _PER_THREAD = 16  # entries. A multiple of what a thread takes in one round, in any dtype
 _MOST_PIECES = 32
+_WITH_GAPS = 1.5
 
-_pieces_agree: dict[tuple[torch.device, torch.dtype], bool] = {}
+_pieces_agree: dict[tuple[torch.device, torch.dtype, int], bool] = {}
 
 
 class Now(Protocol):
@@ -37,7 +38,7 @@ def dropout(now: Now, x: Tensor, rate: float, train: bool | None) -> Any:
     if piece := _piece_for(now, x):
         sizes = [min(piece, x.numel() - start) for start in range(0, x.numel(), piece)]
         bits = _bits(now, x.device)
-        parts = [_packed(now, _draw(now, x, size, rate), bits) for size in sizes]
+        parts = [_packed(now, _padded(now, _draw(now, x, size, rate)), bits) for size in sizes]
         mask = _unpacked(now(aten.cat.default, parts), bits, like=x)
     else:
         mask = _compact(now, now(aten.native_dropout.default, _blank(now, x), rate, train)[1])
@@ -54,15 +55,17 @@ def bernoulli(now: Now, x: Tensor, chance: float = 0.5, *, generator: Any = None
 
 def _piece_for(now: Now, x: Tensor) -> int | None:
     """The entries to draw at a time. None for all at once."""
-    if not (x.is_cuda and x.is_contiguous()) or x.numel() % 8:
+    # With an odd number of entries the kernel follows the dimensions, and not the memory.
+    if not x.is_cuda or (x.numel() % 2 and not x.is_contiguous()):
         return None
     granule = _granule(x.device)
     needed = x.numel() * (2 * x.itemsize + 1)  # the operand, the result and the mask
-    if x.numel() < 2 * granule or needed < cards.unallocated(x.device):
+    if x.numel() < 2 * granule or _WITH_GAPS * needed < cards.unallocated(x.device):
         return None
-    if (x.device, x.dtype) not in _pieces_agree:
-        _pieces_agree[x.device, x.dtype] = _try_pieces(now, x, granule)
-    if not _pieces_agree[x.device, x.dtype]:
+    kind = x.device, x.dtype, x.numel() % 8
+    if kind not in _pieces_agree:
+        _pieces_agree[kind] = _try_pieces(now, x, granule)
+    if not _pieces_agree[kind]:
         return None
     return granule * math.ceil(x.numel() / _MOST_PIECES / granule)
 
@@ -81,11 +84,12 @@ def _try_pieces(now: Now, like: Tensor, granule: int) -> bool:
     # Unlike setting its state, swapping it leaves the seed of cuDNN's RNNs alone.
     own = generator.graphsafe_get_state()
     for_whole, for_pieces = generator.clone_state(), generator.clone_state()
+    rest = _WORTH_PACKING + like.numel() % 8
     try:
         generator.graphsafe_set_state(for_whole)
-        whole = _draw(now, like, granule + _WORTH_PACKING, 0.5)
+        whole = _draw(now, like, granule + rest, 0.5)
         generator.graphsafe_set_state(for_pieces)
-        pieces = [_draw(now, like, size, 0.5) for size in (granule, _WORTH_PACKING)]
+        pieces = [_draw(now, like, size, 0.5) for size in (granule, rest)]
     finally:
         generator.graphsafe_set_state(own)
     ends_alike = for_whole.get_offset() == for_pieces.get_offset()
@@ -93,10 +97,20 @@ def _try_pieces(now: Now, like: Tensor, granule: int) -> bool:
 
 
 def _draw(now: Now, like: Tensor, size: int, rate: float) -> Tensor:
-    """The mask for so many entries of that dtype."""
-    blank = now(aten.empty.memory_format, [size], dtype=like.dtype, device=like.device)
+    """The next so many entries of a mask for `like`."""
+    # The kernel takes as many entries at a time as divide both their number and their address.
+    # So a piece that would allow more than the whole does starts at an address that does not.
+    skipped = 0 if size % 8 == like.numel() % 8 else math.gcd(like.numel(), 8)
+    blank = now(aten.empty.memory_format, [skipped + size], dtype=like.dtype, device=like.device)
+    blank = now(aten.slice.Tensor, blank, 0, skipped)
     mask: Tensor = now(aten.native_dropout.default, blank, rate, True)[1]
     return mask
+
+
+def _padded(now: Now, mask: Tensor) -> Tensor:
+    """To whole bytes."""
+    lacking = -len(mask) % 8
+    return now(aten.constant_pad_nd.default, mask, [0, lacking]) if lacking else mask
 
 
 def _blank(now: Now, like: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from jupyter_gpu.fitting.recording.selections import Selections
 aten = torch.ops.aten
 
 # These are replaced even where no operand is pending, as in a step that began for real.
-ALWAYS = "cudnn_batch_norm", "cudnn_batch_norm_backward", "_cudnn_rnn_backward"
+ALWAYS = "native_dropout", "cudnn_batch_norm", "cudnn_batch_norm_backward", "_cudnn_rnn_backward"
 
 
 def replacements(now: Now, selections: Selections) -> dict[Any, Callable[..., Any]]:

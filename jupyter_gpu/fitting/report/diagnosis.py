@@ -101,6 +101,9 @@ class Diagnosis:
     def explain(self, variables: Variables | None) -> str:
         """The sentences that follow "cannot go on"."""
         text, figures = self._explanation(variables), self._figures
+        reason = reason_of(self._error) or ""
+        if has_tag(self._error, "half") and reason not in text:  # whatever else is the cause
+            text += f" Also, {reason}"
         if self.is_in_an_update:
             text += f" {HALF_A_STEP}"
         if figures.requested and figures.free is not None:
@@ -150,6 +153,8 @@ class Diagnosis:
         obstacle = weights.obstacle(error) or "there was no room"
         if self.is_in_an_update:
             return f"{obstacle}. Freeze layers, or use an optimizer with less state."
+        if not session.models and has_tag(error, "host"):
+            return f"{obstacle}. Free some RAM, or keep fewer copies of the tensors at a time."
         if not session.models:
             return (
                 f"{obstacle}, and no PyTorch model (nn.Module) was called, so there is nothing to "

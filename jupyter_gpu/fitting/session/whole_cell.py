@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jupyter_gpu.fitting.utils import host, pytree, rng
+from jupyter_gpu.fitting.utils import graph, host, pytree, rng
 from jupyter_gpu.fitting.utils.rng import RngState
 
 _DEEPEST = 3
@@ -39,7 +39,7 @@ def _stateful(namespace: Mapping[str, Any]) -> Iterator[Any]:
         seen.add(id(value))
         kinds = (nn.Module, torch.optim.Optimizer, *rng.GENERATORS)
         if isinstance(value, kinds) or _is_scheduler(value) or (
-            isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+            isinstance(value, Tensor) and value.requires_grad and graph.is_leaf(value)
         ):  # fmt: skip
             yield value
         if isinstance(value, Tensor) or depth == _DEEPEST:
@@ -137,7 +137,7 @@ class SavedState:
             and not nn.parameter.is_lazy(tensor)
             and not tensor.is_meta
         ):
-            grad = tensor.grad if tensor.is_leaf else None
+            grad = graph.gradient_of(tensor)
             self._tensors[id(tensor)] = tensor, _Kept(tensor), None if grad is None else _Kept(grad)
 
     def _keep_module(self, module: nn.Module) -> None:
@@ -178,7 +178,7 @@ class SavedState:
                     del self._namespace[name]
             self._namespace.update(self._bindings)
         for tensor, values, grad in self._tensors.values():
-            if tensor.is_leaf:
+            if graph.is_leaf(tensor):
                 tensor.grad = None
             values.write_to(tensor)
             if grad is not None:

@@ -15,6 +15,7 @@ from jupyter_gpu.oom import classify
 Fact = Literal[
     "counted",  # it is in the journal
     "foreseen",  # no allocation has failed yet
+    "half",  # the operator may have written to its operands
     "host",  # paging found no room on the host
     "noted",  # the gradients that it cut short are known
     "operator",  # one operator needs more than paging can free
@@ -114,6 +115,12 @@ def too_large(error: BaseException, operator: Any, operands: Any, host: bool) ->
     tag(error, "host" if host else "operator")
     vars(error)[_OPERATOR] = f"{operator.__name__.partition('.')[0]}({shapes})"
     return error
+
+
+def half_done(error: BaseException, operator: str) -> BaseException:
+    """For an operator that has failed after it may have written. The user has to hear of that."""
+    tag(error, "half")
+    return mark_unrecoverable(error, f"{operator} may be half done, with its operands changed.")
 
 
 def foreseen(size: int) -> BaseException:

@@ -3,10 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from torch import Tensor
 
 from jupyter_gpu.fitting.utils.internals import Node
+
+
+def node_of(tensor: Tensor) -> Any:
+    """Its `grad_fn`, for a tensor that the cell may have no use for any more."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view from `no_grad` or `chunk`, whose base has been changed since
+        return None
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """Likewise."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if is_leaf(tensor) else None
 
 
 def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> Iterator[Node]:

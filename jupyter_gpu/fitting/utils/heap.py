@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from jupyter_gpu.fitting.utils import host, internals
+from jupyter_gpu.fitting.utils import graph, host, internals
 
 
 def arrays(objects: Iterable[Any] | None = None) -> list[Tensor]:
@@ -24,7 +24,7 @@ def arrays(objects: Iterable[Any] | None = None) -> list[Tensor]:
 
 def tensors_with_a_graph() -> list[Tensor]:
     with internals.no_torch_function():
-        return [x for x in gc.get_objects() if issubclass(type(x), Tensor) and x.grad_fn]
+        return [x for x in gc.get_objects() if issubclass(type(x), Tensor) and graph.node_of(x)]
 
 
 def _has_a_storage(tensor: Tensor) -> bool:

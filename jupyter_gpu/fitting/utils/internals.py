@@ -45,6 +45,7 @@ ATTENTION_FLAGS = threading.RLock()  # they are the process's, and DataParallel 
 MODULE_CONVERSION = nn.Module, "_apply"
 # Methods of a storage that use its address, for `pickle` and the old format of `torch.save`.
 STORAGE_FILE_METHODS = "_set_from_file", "_write_file"
+SAVING_FUNCTIONS = "_save", "_legacy_save"  # of `torch.serialization`, however `save` was imported
 CAN_HAND_OVER = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 RNN_FUNCTIONS = torch._VF  # where `nn.LSTM` and its like look theirs up
 FUNCTION_CONTEXT = torch.autograd.function.BackwardCFunction  # the base of each `ctx`

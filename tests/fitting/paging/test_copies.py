@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -48,6 +50,9 @@ COPYING = {
     "deepcopy": copy.deepcopy,
     "torch.load": through_a_file,
     "old_format": lambda state: through_a_file(state, _use_new_zipfile_serialization=False),
+    "numpy": lambda state: {
+        k: torch.from_numpy(x.numpy(force=True)).cuda() for k, x in state.items()
+    },
     "pickle": lambda state: pickle.loads(pickle.dumps(state)),
 }
 
@@ -77,6 +82,41 @@ def test_clones_of_all_weights_are_saved(layers, save, load, tmp_path):
         save({name: x.clone() for name, x in model.cuda().state_dict().items()}, tmp_path / "best")
     saved = load(tmp_path / "best")
     assert (flat(saved[name].cpu() for name in model.state_dict()) == expected).all()
+
+
+def test_a_checkpoint_is_written_on_a_thread_while_training_goes_on():
+    model, expected = model_and_its_values(6)
+    has_begun, has_trained = threading.Event(), threading.Event()
+
+    class SlowFile(io.BytesIO):
+        def write(self, data):
+            has_begun.set()
+            has_trained.wait(60)
+            return super().write(data)
+
+    with cuda.room(ROOM), jupyter_gpu.fitbatch() as fit, ThreadPoolExecutor() as pool:
+        snapshot = copy.deepcopy(model.cuda().state_dict())
+        saved = pool.submit(torch.save, snapshot, file := SlowFile())
+        has_begun.wait(60)
+        try:
+            model(torch.ones(4, 1024, device="cuda")).sum().backward()
+        finally:
+            has_trained.set()
+        saved.result()
+    file.seek(0)
+    assert fit.report.ooms and (flat(torch.load(file, "cpu").values()) == expected).all()
+
+
+def test_an_optimizer_that_is_saved_whole_is_loaded_to_the_card():
+    model, _ = model_and_its_values(6)
+    with cuda.room(ROOM), jupyter_gpu.fitbatch():
+        optimizer = torch.optim.Adam(model.cuda().parameters())
+        model(torch.ones(4, 1024, device="cuda")).sum().backward()
+        optimizer.step()
+        torch.save(optimizer, file := io.BytesIO())
+    file.seek(0)
+    loaded = torch.load(file, weights_only=False)
+    assert {state["exp_avg"].device.type for state in loaded.state.values()} == {"cuda"}
 
 
 class Tagged(torch.Tensor):

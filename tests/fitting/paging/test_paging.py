@@ -359,3 +359,17 @@ def test_a_compiled_model_is_compiled_until_it_runs_out_and_then_paged(capped):
     assert job.distance(plain) < ROUNDING and fit.report.paged_bytes
     job.step()
     assert len(runs) > 2, "and compiled again afterwards"
+
+
+def test_a_view_that_autograd_has_disowned_is_in_nobodys_way(capped):
+    """To ask it for its `grad_fn` raises an error."""
+
+    def make():
+        job = Job()
+        with torch.no_grad():
+            job.filters = job.model.first.weight[:2]
+            job.model.first.weight.mul_(0.5)
+        return job
+
+    plain, job, _ = plain_and_fitted(capped, 0.6, make)
+    assert job.distance(plain) == 0

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.card_too
 
 @torch.library.custom_op("tests::add_and_double", mutates_args=("total",))
 def add_and_double(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
-    total.add_(x[: len(total)])
+    total.add_(x[: len(total)] + torch.rand((), device=x.device))  # it does not say that it draws
     return x * 2
 
 
@@ -35,8 +35,9 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_it_writes_once(capped, name):
+def test_it_writes_and_draws_once(capped, name):
     def make():
+        torch.manual_seed(0)
         model = nn.Sequential(nn.PReLU(), LAYERS[name]()).to(DEVICE, torch.float32)
         return model, torch.arange(2**16, dtype=torch.float32, device=DEVICE)
 
@@ -51,3 +52,19 @@ def test_it_writes_once(capped, name):
     with harness.room(capped, 0.5 * need), harness.only_paged(), jupyter_gpu.fitbatch() as fit:
         run(model, x)
     assert fit.report.ooms and (flat(model.buffers()) == flat(plain.buffers())).all()
+
+
+def test_a_large_operand_costs_a_cell_that_fits_no_copy(capped):
+    model, x = Adding(2**20).to(DEVICE), torch.ones(2**20, device=DEVICE)
+    with harness.full_host(), jupyter_gpu.fitbatch() as fit:
+        nn.Sequential(nn.PReLU().to(DEVICE), model).requires_grad_(False)(x)
+    assert not fit.report.ooms and 1 <= model.total.min() <= model.total.max() < 2
+
+
+def test_an_operand_that_could_not_be_kept_ends_the_cell(capped):
+    model, x = Adding(2**20).to(DEVICE), torch.ones(2**21, device=DEVICE)
+    with pytest.raises(torch.OutOfMemoryError), harness.room(capped, 6 * 2**20):  # noqa: SIM117
+        with harness.full_host(), jupyter_gpu.fitbatch() as fit:
+            nn.PReLU().to(DEVICE)(x[:1])
+            model(x)
+    assert "add_and_double may be half done" in fit.report.refusal

@@ -12,13 +12,17 @@ from tests.support import cuda
 pytestmark = [pytest.mark.gpu, pytest.mark.card_too]
 
 
-def trained(dtype):
+class Transposed(nn.Dropout):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+def trained(dtype, dropout, batch, width):
     torch.manual_seed(0)
-    layers = nn.Linear(4, 1000), nn.ReLU(), nn.Dropout(0.3), nn.Linear(1000, 1)
-    model = nn.Sequential(*layers).cuda()
+    model = nn.Sequential(nn.Linear(4, width), nn.ReLU(), dropout(0.3), nn.Linear(width, 1)).cuda()
     # No whole number of rounds, so that the last piece is short.
-    rows = 32 * masks._granule(model[0].weight.device) // 64_000 + 1
-    x = torch.randn(64, rows, 4).cuda()
+    rows = 32 * masks._granule(model[0].weight.device) // (batch * width) | 1
+    x = torch.randn(batch, rows, 4).cuda()
     for _ in range(2):
         with torch.autocast("cuda", dtype, enabled=dtype is not torch.float32):
             loss = model(x).float().square().mean()
@@ -26,14 +30,23 @@ def trained(dtype):
     return flat(weight.grad.cpu() for weight in model.parameters()), torch.rand(4, device="cuda")
 
 
-@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 1e-5), (torch.float16, 1e-3)])
-def test_a_mask_that_is_drawn_in_pieces_is_the_plain_one(dtype, rounding):
-    expected, next_draws = trained(dtype)
+JOBS = {
+    "float32": (torch.float32, nn.Dropout, 64, 1000),
+    "float16": (torch.float16, nn.Dropout, 64, 1000),
+    "transposed": (torch.float32, Transposed, 64, 1000),
+    "odd": (torch.float32, nn.Dropout, 63, 999),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_mask_that_is_drawn_in_pieces_is_the_plain_one(name):
+    dtype, *_ = job = JOBS[name]
+    expected, next_draws = trained(*job)
     activation = 32 * masks._granule(next_draws.device) * dtype.itemsize
     with cuda.room(1.5 * activation), jupyter_gpu.fitbatch(exact=True) as fit:
-        gradients, draws = trained(dtype)
-    assert apart(gradients, expected) < rounding and draws.equal(next_draws)
-    assert fit.report.exact and masks._pieces_agree[draws.device, dtype]
+        gradients, draws = trained(*job)
+    assert apart(gradients, expected) < (1e-3 if dtype is torch.float16 else 1e-5)
+    assert fit.report.exact and draws.equal(next_draws)
 
 
 def test_pieces_that_are_not_whole_rounds_are_found_out():

@@ -242,16 +242,16 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     narrowed = host[0].toTensor().scalar_type();
     for (auto& value : host) value = map_tensors(value, [](const Tensor& tensor) { return tensor.to(at::kFloat); });
   }
-  if (name == "native_dropout" && host[0].toTensor().is_contiguous() && host[0].toTensor().numel() > kDropoutRound) {
+  if (name == "native_dropout" && host[0].toTensor().is_non_overlapping_and_dense() && host[0].toTensor().numel() > kDropoutRound) {
     const auto whole = host[0].toTensor();
     std::vector<Tensor> results, masks;
-    for (const auto& part : whole.view(-1).split(kDropoutRound)) {
+    for (const auto& part : whole.as_strided({whole.numel()}, {1}).split(kDropoutRound)) {  // in the order of the memory
       if (!masks.empty()) draw.emplace(rollback.generator);
       torch::jit::Stack round{part, host[1], host[2]};
       op.redispatchBoxed(kCpu, &round);
       results.push_back(round[0].toTensor()), masks.push_back(round[1].toTensor());
     }
-    host = {at::cat(results).view(whole.sizes()), at::cat(masks).view(whole.sizes())};
+    host = {at::cat(results).as_strided(whole.sizes(), whole.strides()), at::cat(masks).as_strided(whole.sizes(), whole.strides())};
   } else {
     op.redispatchBoxed(kCpu, &host);
   }
