@@ -27,8 +27,8 @@ A page is *pinned* while it may not leave the card. Only buffers.py means page-l
 Invariants:
 - Whatever reads memory past the dispatcher goes through `Doors`, which brings the storage back and
   pins it. Every thread has the mode before anything leaves.
-- An operator is run again only from the state that it had: the generator's, running statistics,
-  and whatever an extension's operator is declared to write to.
+- An operator is run again only from the state that it had: the generator's, and running statistics.
+  An extension's that writes is never run again.
 - At every line, a storage has its data or a page that knows where that is. So `stop` can undo
   paging after any error or interrupt, with no new memory. What no longer fits then becomes an
   ordinary host tensor, unless it is a weight. Then the pager goes on, into the next session.

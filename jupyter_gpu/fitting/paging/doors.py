@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -32,7 +33,8 @@ _SAVERS = (
     "transformers.pytorch_utils.",
     "accelerate.utils.modeling.",
 )
-# These do so with weights. Another tensor's address they may hand to a kernel.
+# The rest of these libraries only compares the addresses of weights and optimizer state. That of an
+# activation it may hand to a kernel.
 _ONLY_LOOKING = ("jupyter_gpu.", "transformers.", "accelerate.", "peft.", "diffusers.")
 _ALL_TIERS = frozenset(Tier)
 _WEIGHTS_AND_STATE = WEIGHTS.union(STATE)
@@ -112,7 +114,7 @@ class Doors:
         return serialize_file
 
     def _saving(self, real: Any) -> Any:
-        """It takes all storages before it writes the first. Another thread may go on training."""
+        """What `torch.save` has collected stays until it is written, whatever other threads do."""
 
         def save(*args: Any, **kwargs: Any) -> Any:
             local, pins = self._mode.local, list[Page]()
@@ -232,8 +234,11 @@ class Doors:
 
     def _pickling(self, real: Any) -> Any:
         def method(tensor: Tensor, protocol: int) -> Any:
-            is_saved = _module_of(sys._getframe(1)) != "copy."  # which shares the storage
-            values = self._where_it_lies(tensor, _ALL_TIERS if is_saved else STATE)
+            # `copy.copy` shares the storage. It comes here by way of any `__torch_function__`.
+            callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            if not self._mode.store.away or "copy." in map(_module_of, callers):
+                return real(tensor, protocol)
+            values = self._where_it_lies(tensor, _ALL_TIERS)
             if values is not tensor:  # all else that a pickle keeps of a tensor
                 with internals.no_modes():
                     values = values.as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
@@ -257,7 +262,7 @@ class Doors:
 
         def method(tensor: Tensor) -> Any:
             caller = sys._getframe(1)
-            if not internals.in_optimizer_step(caller):
+            if not internals.in_optimizer_step(caller):  # else only a saver wants optimizer state
                 tensor = self._where_it_lies(tensor, _only_looked_at_by(caller) or STATE)
             return pointing(tensor)
 
@@ -275,7 +280,7 @@ class Doors:
         return method
 
     def _where_it_lies(self, tensor: Tensor, tiers: Collection[Tier]) -> Tensor:
-        """Its copy, if it is away and of those tiers. All that a saver takes may not fit."""
+        """Its copy, if it is away and of those tiers. A checkpoint may not fit on the card."""
         mode = self._mode
         if self._serves_a_kernel() or not (mode.is_on and mode.store.away):
             return tensor

@@ -22,7 +22,7 @@ from jupyter_gpu.fitting.paging.books import Books
 from jupyter_gpu.fitting.paging.lists import one_at_a_time
 from jupyter_gpu.fitting.paging.retries import Retries
 from jupyter_gpu.fitting.paging.store import WEIGHTS, Page, Tier
-from jupyter_gpu.fitting.utils import cards, errors, host, internals, pytree
+from jupyter_gpu.fitting.utils import cards, host, internals, pytree
 
 _TO_COPY = torch.ops.aten._to_copy.default
 _CPU = torch.device("cpu")
@@ -97,17 +97,7 @@ class PagingMode(internals.DispatchMode):
 
     def retrying(self, allocate: Callable[[], Any]) -> Any:
         """For native code that passes no mode, as in `torch.tensor`, and is safe to repeat."""
-        failures = 0
-        while True:
-            try:
-                return allocate()
-            except torch.OutOfMemoryError as error:
-                # An operator's OOM has been through `Retries`, which found no way.
-                if errors.operator_in(error) or not self.is_on:
-                    raise
-                failures += 1
-                if not self.retries.make_room(error, failures):
-                    raise
+        return self.retries.call(allocate, is_on=lambda: self.is_on)
 
     def nbytes_of(self, storage: torch.UntypedStorage) -> int:
         """Also while it is away."""

@@ -16,6 +16,7 @@ from jupyter_gpu.fitting.operators import (
     device_of,
     results_in,
 )
+from jupyter_gpu.fitting.paging import extensions
 from jupyter_gpu.fitting.paging.books import Books
 from jupyter_gpu.fitting.paging.compaction import compact
 from jupyter_gpu.fitting.paging.foresight import look_ahead
@@ -30,7 +31,7 @@ from jupyter_gpu.fitting.utils.errors import Figures, forget, is_oom
 _ADD = torch.ops.aten.add.Tensor
 _CPU = torch.device("cpu")
 _MOST_FAILURES = 32  # by which everything has been asked to leave
-_MOST_MARGIN = 8  # what is on the card, divided by that
+_SHARE_FOR_MARGIN = 1 / 8  # of what is on the card, up to which the margin doubles
 _LARGE = 1 << 20  # bytes, beside which asking the allocator takes little time
 
 
@@ -70,6 +71,7 @@ class Retries:
         if pages and self._books.is_the_host(device):
             device, takes_room = pages[0].device, False
         start = Start(operator, args, kwargs, device) if Start.matters(operator) else None
+        runs_once = bool(operator.writes) and extensions.is_an_extensions(operator)
         first: Any = None  # the first OOM
         # Under any mode, autograd adds gradients up out of place, and so does `linear` its bias.
         is_a_copy = func is _ADD and (self._last_was_a_product or internals.in_backward())
@@ -104,7 +106,7 @@ class Retries:
                 if start:
                     start.keep()
                 has_begun = True
-                result = func(*args, **kwargs)
+                result = self._run_once(func, args, kwargs) if runs_once else func(*args, **kwargs)
             except RuntimeError as error:
                 if not is_oom(error) or self._books.is_the_host(device):
                     raise
@@ -112,9 +114,10 @@ class Retries:
                     errors.tag(error, "ours")
                 has_freed = self.on_oom(error)
                 first, failures, figures = first or error, failures + 1, Figures.of(error)
-                is_partial = operator.is_over_lists and operator.writes and len(args[0]) > 1
-                if is_partial or (start and has_begun and not start.restore()):
+                if has_begun and (runs_once or _writes_to_several(operator, args)):
                     raise errors.half_done(error, operator.name) from None
+                if start:
+                    start.restore()
                 if errors.is_the_drivers(error) and self.headroom.make_way(device, failures):
                     continue
                 asked = figures.requested or need or 1
@@ -154,6 +157,60 @@ class Retries:
             return result
         raise errors.too_large(first, func, given, self._store.host_is_full)
 
+    def _run_once(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An extension's kernel. What it makes stays until its end, since it has the addresses."""
+        pins = list[Page]()
+
+        def run_and_pin(*call: Any) -> Any:
+            result = self._within_a_kernel(*call)
+            with self._lock:
+                for tensor in results_in(result):
+                    if page := self._books.page_of(tensor, Tier.MADE, made=True):
+                        pins.append(page)
+                        page.pins += 1
+            return result
+
+        try:
+            return extensions.run_through(run_and_pin, func, args, kwargs)
+        finally:
+            with self._lock:
+                while pins:
+                    pins.pop().pins -= 1
+
+    def _within_a_kernel(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """For an operator that an extension's kernel calls."""
+        if _writes_to_several(operator, args):
+            return func(*args, **kwargs)
+        device = device_of(operator.bind(args, kwargs))
+        start = Start(operator, args, kwargs, device) if Start.matters(operator) else None
+
+        def attempt() -> Any:
+            if start:
+                start.restore()
+                start.keep()
+            return func(*args, **kwargs)
+
+        return self.call(attempt, device if device.type == "cuda" else None)
+
+    def call(
+        self,
+        allocate: Callable[[], Any],
+        card: torch.device | None = None,
+        is_on: Callable[[], bool] = lambda: True,
+    ) -> Any:
+        """For code that is safe to repeat, and whose results are no pages yet."""
+        failures = 0
+        while True:
+            try:
+                return allocate()
+            except torch.OutOfMemoryError as error:
+                # An operator's OOM has been through `run`, which found no way.
+                if errors.operator_in(error) or not is_on():
+                    raise
+                failures += 1
+                if not self.make_room(error, failures, card):
+                    raise
+
     def _last_resort(self, device: torch.device, size: int) -> bool:
         """When nothing more can leave. Returns whether there is more room all the same."""
         if self.headroom.give_up() or compact(self._store, device, size):
@@ -161,10 +218,13 @@ class Retries:
         above = self._books.above
         return not (above and above.can_take_over) and self._weights.stream(device, size)
 
-    def make_room(self, error: BaseException, failures: int) -> bool:
+    def make_room(
+        self, error: BaseException, failures: int, card: torch.device | None = None
+    ) -> bool:
         """After that many OOMs of one request that no operator made. Whether to try it again."""
         self.on_oom(error)
-        figures, card = Figures.of(error), cards.current()
+        figures = Figures.of(error)
+        card = cards.current() if card is None or card.index is None else card
         store, room = self._store, self._room
         with internals.no_modes(), self._lock:
             store.sweep()
@@ -177,8 +237,8 @@ class Retries:
             self._weights.review(card)
             self._books.lacked(max(room.shortfall(card), 0) + asked)
             # The next such request should find its room. There may be hundreds, as in `torch.load`.
-            margin = min(2 * room.margins[card], store.resident(card) // _MOST_MARGIN)
-            room.margins[card] = max(room.margins[card], margin, asked)
+            doubled = min(2 * room.margins[card], int(_SHARE_FOR_MARGIN * store.resident(card)))
+            room.margins[card] = max(room.margins[card], doubled, asked)
             wanted = room.margins[card] << (failures - 1)  # what came free may have been gaps
             if store.evict(card, wanted):
                 return True
@@ -263,6 +323,11 @@ class Retries:
             if not is_a_copy:
                 self._books.lacked(max(room.shortfall(card), 1) if card in room.limits else 1)
         return result
+
+
+def _writes_to_several(operator: Operator, args: Any) -> bool:
+    """One after the other, so that it cannot be run again."""
+    return bool(operator.is_over_lists and operator.writes and len(args[0]) > 1)
 
 
 def _bytes(func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> int | None:

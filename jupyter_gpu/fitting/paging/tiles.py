@@ -18,23 +18,23 @@ from jupyter_gpu.fitting.operators import (
     PRIVATE,
     SUMMED,
     Axis,
+    Operator,
     Use,
     axes,
     call_with,
     device_of,
     extent_in_bytes,
-    is_foreign,
     named_tensors,
     on_meta,
     operator_of,
     results_in,
     without_data,
 )
+from jupyter_gpu.fitting.paging import extensions
 from jupyter_gpu.fitting.paging.store import Store, Tier
 from jupyter_gpu.fitting.utils import host, internals, pytree
 from jupyter_gpu.fitting.utils.errors import half_done, is_oom
 from jupyter_gpu.fitting.utils.logs import log
-from jupyter_gpu.fitting.utils.rng import RngState
 
 _SHARE_OF_ROOM = 0.45  # the rest is for the kernel's temporaries
 _SIZES = ("size", "input_sizes", "input_size")  # arguments that repeat the result's shape
@@ -184,7 +184,9 @@ class Oversized:
 
     def _on_the_host(self, likes: list[Tensor]) -> Any:
         resident = [t for _, t in self._operands if not (t.is_cpu or self._is_away(t))]
-        if not host.has_room_after_a_trim(2 * sum(map(_size, likes)) + sum(map(_size, resident))):
+        written = [tensor for name, tensor in self._operands if name in self._operator.writes]
+        written = written if extensions.is_an_extensions(self._operator) else []
+        if not host.has_room_after_a_trim(sum(map(_size, [*likes, *likes, *resident, *written]))):
             self._store.host_is_full = True
             raise NotImplementedError
         log.debug("Running %s on the host", self._operator.name)
@@ -194,14 +196,16 @@ class Oversized:
             return copies.setdefault(id(tensor), self._readable(tensor).cpu())
 
         given = self._given | ({"device": _CPU} if "device" in self._given else {})
-        is_unknown = is_foreign(self._operator.name) and self._device != _CPU
-        if is_unknown and self._operator.writes:  # that could not be taken back, if it draws
-            raise NotImplementedError
-        before = RngState([torch.default_generator] if is_unknown else [])
-        result = call_with(self._func, given, on_host)
-        if before.torch_has_drawn():  # other numbers than it would have on the card
-            before.restore()
-            raise NotImplementedError
+        if extensions.is_an_extensions(self._operator) and self._device != _CPU:
+            # It may turn out to draw, so until its end it writes only to copies.
+            for tensor in written:
+                copies[id(tensor)] = host.copy(self._readable(tensor))
+            on_copies = {name: pytree.swap(x, Tensor, on_host) for name, x in given.items()}
+            result = extensions.run_through(_without_draws, self._func, (), on_copies)
+            for tensor in filter(self._is_away, written):
+                self._readable(tensor).copy_(copies[id(tensor)])
+        else:
+            result = call_with(self._func, given, on_host)
         originals = {id(copies[id(tensor)]): tensor for _, tensor in self._operands}
         for name, tensor in self._operands:
             is_written = name in self._operator.writes or name.startswith("running_")
@@ -230,6 +234,13 @@ def _laid_out(like: Tensor, tile: Tensor) -> Tensor:
         return like
     order = sorted(range(like.dim()), key=lambda dim: -tile.stride()[dim])
     return torch.empty_permuted(like.shape, order, dtype=like.dtype, device="meta")
+
+
+def _without_draws(func: Any, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The host's generator would give other numbers than the card's."""
+    if operator.draws(operator.bind(args, kwargs)):
+        raise NotImplementedError
+    return func(*args, **kwargs)
 
 
 def _size(tensor: Tensor) -> int:

@@ -21,7 +21,9 @@ aten = torch.ops.aten
 _WORTH_PACKING = 1 << 10  # entries of a mask
 _PER_THREAD = 16  # entries. A multiple of what a thread takes in one round, in any dtype
 _MOST_PIECES = 32
-_WITH_GAPS = 1.5
+_WITH_GAPS = 1.5  # times the bytes, since the free ones may not lie together
+_WIDEST = 8  # entries that the kernel takes at a time
+_TRIED_REST = 1 << 10  # entries
 
 _pieces_agree: dict[tuple[torch.device, torch.dtype, int], bool] = {}
 
@@ -62,7 +64,7 @@ def _piece_for(now: Now, x: Tensor) -> int | None:
     needed = x.numel() * (2 * x.itemsize + 1)  # the operand, the result and the mask
     if x.numel() < 2 * granule or _WITH_GAPS * needed < cards.unallocated(x.device):
         return None
-    kind = x.device, x.dtype, x.numel() % 8
+    kind = x.device, x.dtype, x.numel() % _WIDEST
     if kind not in _pieces_agree:
         _pieces_agree[kind] = _try_pieces(now, x, granule)
     if not _pieces_agree[kind]:
@@ -84,7 +86,7 @@ def _try_pieces(now: Now, like: Tensor, granule: int) -> bool:
     # Unlike setting its state, swapping it leaves the seed of cuDNN's RNNs alone.
     own = generator.graphsafe_get_state()
     for_whole, for_pieces = generator.clone_state(), generator.clone_state()
-    rest = _WORTH_PACKING + like.numel() % 8
+    rest = _TRIED_REST + like.numel() % _WIDEST
     try:
         generator.graphsafe_set_state(for_whole)
         whole = _draw(now, like, granule + rest, 0.5)
@@ -100,7 +102,8 @@ def _draw(now: Now, like: Tensor, size: int, rate: float) -> Tensor:
     """The next so many entries of a mask for `like`."""
     # The kernel takes as many entries at a time as divide both their number and their address.
     # So a piece that would allow more than the whole does starts at an address that does not.
-    skipped = 0 if size % 8 == like.numel() % 8 else math.gcd(like.numel(), 8)
+    is_alike = size % _WIDEST == like.numel() % _WIDEST
+    skipped = 0 if is_alike else math.gcd(like.numel(), _WIDEST)
     blank = now(aten.empty.memory_format, [skipped + size], dtype=like.dtype, device=like.device)
     blank = now(aten.slice.Tensor, blank, 0, skipped)
     mask: Tensor = now(aten.native_dropout.default, blank, rate, True)[1]

@@ -21,7 +21,8 @@ from jupyter_gpu.fitting.recording.selections import Selections
 
 aten = torch.ops.aten
 
-# These are replaced even where no operand is pending, as in a step that began for real.
+# These are replaced even where no operand is pending, as in a step that began for real, or for
+# dropout on a model's input.
 ALWAYS = "native_dropout", "cudnn_batch_norm", "cudnn_batch_norm_backward", "_cudnn_rnn_backward"
 
 

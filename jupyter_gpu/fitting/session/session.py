@@ -233,8 +233,11 @@ class Session:
         self, module: nn.Module | None, args: Any = (), kwargs: Any = None
     ) -> AbstractContextManager[Any]:
         """For an outermost call of a model, or of compiled code. Returns what goes around it."""
-        inputs = list(pytree.tensors_in((args, kwargs)))
-        inputs = inputs or list(pytree.tensors_behind((args, kwargs)))
+        arguments = {**dict(enumerate(args)), **(kwargs or {})}
+        by_argument = {name: list(pytree.tensors_in(x)) for name, x in arguments.items()}
+        if not any(by_argument.values()):
+            by_argument = {None: list(pytree.tensors_behind((args, kwargs)))}
+        inputs = [tensor for tensors in by_argument.values() for tensor in tensors]
         training, card = torch.is_grad_enabled(), cards.current()
         if self.step and self.step.ends_before(module):
             self._end_step()
@@ -251,7 +254,7 @@ class Session:
             self._safety.has_varied = True  # its inputs are not known
         else:
             self.step.called.add(module)
-            self._safety.note_call(module, inputs)
+            self._safety.note_call(module, by_argument)
 
         self._enter(self._phase_for(self.step, calls_first_model))
         self.step.began_for_real |= not self.is_recording

@@ -27,9 +27,9 @@ class _Model:
     def __init__(self, module: nn.Module) -> None:
         self.weights = [weakref.ref(weight) for weight in module.parameters()]
         self.largest: dict[Hashable, int] = {}  # entries of a step's inputs, by the settings
-        # Of each of its inputs, by the position: the entries, and the dimensions but for the first.
-        self.most_entries: Counter[int] = Counter()
-        self.longest: Counter[int] = Counter()
+        # By the argument: the entries of its tensors, and their dimensions but for the first.
+        self.most_entries: Counter[Hashable] = Counter()
+        self.longest: Counter[Hashable] = Counter()
 
     def settings(self, module: nn.Module) -> Hashable:
         """What decides how much it saves for the backward, beside its inputs."""
@@ -77,17 +77,20 @@ class Safety:
         if self._steps_to_watch:
             self._free = free
 
-    def note_call(self, module: nn.Module, inputs: list[Tensor]) -> None:
+    def note_call(self, module: nn.Module, inputs: dict[Hashable, list[Tensor]]) -> None:
+        """`inputs` has the tensors of each argument."""
         if (model := self._models.get(module)) is None:
             model = self._models[module] = _Model(module)
-        self._count(model, model.settings(module), sum([x.numel() for x in inputs]))
-        # An entry of one input may cost far more than one of another, as a decoder's labels do.
-        for position, x in enumerate(inputs):
+        entries = {name: sum([x.numel() for x in tensors]) for name, tensors in inputs.items()}
+        self._count(model, model.settings(module), sum(entries.values()))
+        # An entry of one argument may cost far more than one of another, as a decoder's labels do.
+        for name, tensors in inputs.items():
             # Attention may grow with the square of a length, although the batch has fewer samples.
-            length = 0 if x.is_nested else max(x.shape[1:], default=0)
-            if length > model.longest[position] or x.numel() > model.most_entries[position]:
-                model.longest[position] = max(model.longest[position], length)
-                model.most_entries[position] = max(model.most_entries[position], x.numel())
+            lengths = [max(x.shape[1:], default=0) for x in tensors if not x.is_nested]
+            longest = max(lengths, default=0)
+            if longest > model.longest[name] or entries[name] > model.most_entries[name]:
+                model.longest[name] = max(model.longest[name], longest)
+                model.most_entries[name] = max(model.most_entries[name], entries[name])
                 self._steps_to_watch = _STEPS
 
     def note_graph_of_gradients(self) -> None:

@@ -19,7 +19,7 @@ def node_of(tensor: Tensor) -> Any:
 
 
 def is_leaf(tensor: Tensor) -> bool:
-    """Likewise."""
+    """False for a view whose `grad_fn` cannot be asked for."""
     try:
         return tensor.is_leaf
     except RuntimeError:

@@ -139,6 +139,15 @@ def test_a_tensor_that_is_saved_from_the_host_is_loaded_as_it_was(tmp_path):
     assert view.data_ptr() == loaded.data_ptr() + 4
 
 
+def test_a_shallow_copy_of_a_tensor_that_is_away_shares_its_memory():
+    with cuda.room(ROOM), jupyter_gpu.fitbatch():
+        nn.Linear(1, 1).cuda()
+        first, *_others = (torch.ones(2**21, device="cuda").as_subclass(Tagged) for _ in range(16))
+        shallow = copy.copy(first)
+        first += 1
+        assert shallow.is_cuda and shallow.sum() == 2**22
+
+
 def test_a_mixture_of_experts_is_saved_in_the_format_that_it_came_in(tmp_path):
     """For that, transformers makes a copy of each expert before it writes the first."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_local_experts": 4}

@@ -29,7 +29,6 @@ class Adding(nn.Module):
 
 LAYERS = {
     "custom": lambda: Adding(2**16),
-    "custom_on_a_small_operand": lambda: Adding(2**8),
     "observer": FusedMovingAvgObsFakeQuantize,
 }
 
@@ -54,14 +53,47 @@ def test_it_writes_and_draws_once(capped, name):
     assert fit.report.ooms and (flat(model.buffers()) == flat(plain.buffers())).all()
 
 
-def test_a_large_operand_costs_a_cell_that_fits_no_copy(capped):
-    model, x = Adding(2**20).to(DEVICE), torch.ones(2**20, device=DEVICE)
-    with harness.full_host(), jupyter_gpu.fitbatch() as fit:
-        nn.Sequential(nn.PReLU().to(DEVICE), model).requires_grad_(False)(x)
-    assert not fit.report.ooms and 1 <= model.total.min() <= model.total.max() < 2
+@torch.library.custom_op("tests::count_into", mutates_args=("out",))
+def count_into(out: torch.Tensor, size: int) -> None:
+    CALLS.append(size)
+    out.resize_(4).fill_(1)
+    made_before = torch.ones(size // 8, device=out.device)
+    out += torch.ones(size, device=out.device).sum() * made_before.mean()
 
 
-def test_an_operand_that_could_not_be_kept_ends_the_cell(capped):
+CALLS = []
+
+
+def test_a_kernel_that_writes_is_never_run_twice(capped):
+    out = torch.empty(0, device=DEVICE)
+    CALLS.clear()
+    with harness.room(capped, 5 * 2**20), jupyter_gpu.fitbatch() as fit:
+        nn.PReLU().to(DEVICE)(out)
+        in_the_way = [torch.ones(2**18, device=DEVICE) for _ in range(3)]
+        count_into(out, 2**20)
+    assert fit.report.ooms and CALLS == [2**20]
+    assert out.tolist() == [2**20 + 1] * 4 and all(x.all() for x in in_the_way)
+
+
+@torch.library.custom_op("tests::scale", mutates_args=("x",))
+def scale(x: torch.Tensor, draws: bool) -> None:
+    x.mul_(2)
+    if draws:
+        x.mul_(torch.rand((), device=x.device))
+
+
+@pytest.mark.card
+def test_one_that_is_larger_than_the_card_runs_on_the_host_unless_it_draws(card):
+    with harness.room(card, 2**22), jupyter_gpu.fitbatch():
+        nn.PReLU().cuda()(torch.ones(1).cuda())
+        x = torch.ones(2**21, device="cuda")
+        scale(x, draws=False)
+        with pytest.raises(torch.OutOfMemoryError):
+            scale(x, draws=True)
+        assert x.cpu().eq(2).all()
+
+
+def test_a_kernel_that_has_written_and_finds_no_room_ends_the_cell(capped):
     model, x = Adding(2**20).to(DEVICE), torch.ones(2**21, device=DEVICE)
     with pytest.raises(torch.OutOfMemoryError), harness.room(capped, 6 * 2**20):  # noqa: SIM117
         with harness.full_host(), jupyter_gpu.fitbatch() as fit:
