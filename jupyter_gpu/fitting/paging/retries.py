@@ -239,7 +239,8 @@ class Retries:
             # The next such request should find its room. There may be hundreds, as in `torch.load`.
             doubled = min(2 * room.margins[card], int(_SHARE_FOR_MARGIN * store.resident(card)))
             room.margins[card] = max(room.margins[card], doubled, asked)
-            wanted = room.margins[card] << (failures - 1)  # what came free may have been gaps
+            # More after each failure, since what came free may have been gaps.
+            wanted = (asked + room.margins[card]) << (failures - 1)
             if store.evict(card, wanted):
                 return True
             if store.host_is_full:

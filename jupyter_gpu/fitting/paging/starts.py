@@ -49,5 +49,6 @@ class Start:
 
     def _may_draw(self) -> bool:
         if is_an_extensions(self._operator):  # which need not say so
-            return not cards.is_capturing()
+            has_operands = bool(flat_tensors(self._given.values()))  # unlike the profiler's
+            return has_operands and not cards.is_capturing()
         return self._operator.draws(self._given)

@@ -153,12 +153,11 @@ class Diagnosis:
         obstacle = weights.obstacle(error) or "there was no room"
         if self.is_in_an_update:
             return f"{obstacle}. Freeze layers, or use an optimizer with less state."
-        if not session.models and has_tag(error, "host"):
-            return f"{obstacle}. Free some RAM, or keep fewer copies of the tensors at a time."
         if not session.models:
+            use = "Free some RAM, keep fewer copies, or use" if has_tag(error, "host") else "Use"
             return (
                 f"{obstacle}, and no PyTorch model (nn.Module) was called, so there is nothing to "
-                "split. Use --batch-size N, with `micro_batch_size` and `accumulation_steps`."
+                f"split. {use} --batch-size N, with `micro_batch_size` and `accumulation_steps`."
             )
         if self._step is None:
             return f"{obstacle}. Lower the batch size."

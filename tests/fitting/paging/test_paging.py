@@ -214,7 +214,8 @@ def test_a_constructor_that_allocates_past_the_dispatcher_finds_room(capped):
     with harness.room(capped, 2**20), jupyter_gpu.fitbatch():
         made = [torch.ones(2**15, device=DEVICE) for _ in range(12)]
         made += [torch.tensor(values, device=DEVICE) for _ in range(12)]
-        assert sum(made).sum() == 24 * 2**15
+        # Not from 0: a number becomes a host tensor, which only the capped CPU would count.
+        assert sum(made[1:], made[0]).sum() == 24 * 2**15
         del made
 
 
