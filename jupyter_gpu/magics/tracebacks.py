@@ -87,4 +87,6 @@ def _file(entry: TracebackType) -> str:
 
 
 def _is_ours(entry: TracebackType) -> bool:
-    return _file(entry).startswith(_PACKAGE)
+    """A dataclass's `__init__` has no file, but it has its module's globals."""
+    home = str(entry.tb_frame.f_globals.get("__file__"))
+    return _file(entry).startswith(_PACKAGE) or home.startswith(_PACKAGE)

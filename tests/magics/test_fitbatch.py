@@ -79,6 +79,22 @@ def test_a_note_outlives_clear_output_and_erases_nothing(kernel, body):
     assert len(shown) == 2 and "2\n" in shown and SPLIT in "".join(shown)
 
 
+def test_a_frame_that_a_dataclass_of_ours_has_generated_is_hidden(kernel):
+    """An interrupt may land in one."""
+    cell = """
+from jupyter_gpu.fitting.recording.record import Node
+from jupyter_gpu.magics.tracebacks import hide_our_frames
+class Failing(Node):
+    def __setattr__(self, *_): raise KeyboardInterrupt
+try: Failing(None, [], None)
+except KeyboardInterrupt as error:
+    hide_our_frames(error)
+    after_the_cell = error.__traceback__.tb_next.tb_frame.f_code.co_name
+"""
+    kernel.run(cell)
+    assert kernel.value("after_the_cell") == "__setattr__"
+
+
 def test_tracebacks_have_none_of_our_frames(kernel):
     kernel.run(MODEL)
     for line in ("model(x[..., :3])", "(model(x) @ x).sum().backward()"):

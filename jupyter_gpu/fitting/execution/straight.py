@@ -12,6 +12,7 @@ a step of another length has the same text, which is compiled once.
 
 from __future__ import annotations
 
+import builtins
 import functools
 import types
 from collections.abc import Callable
@@ -61,6 +62,7 @@ class Straight:
         ending = f"return [{self._listed(self._targets)}]"
         start = f"[{self._listed(self._given)}] = given"
         text = "\n ".join(["def run(given, totals, step, laid_out):", start, *lines, ending])
+        self._constants["__builtins__"] = builtins  # C code imports through its caller's
         self._function = types.FunctionType(_compiled(text), self._constants)
 
     def __call__(

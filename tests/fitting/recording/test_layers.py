@@ -1,5 +1,8 @@
 """Recurrent layers, attention with dropout and CTC, which are recorded as one operator each."""
 
+import gc
+import time
+import types
 from contextlib import nullcontext
 from types import MappingProxyType
 
@@ -215,3 +218,13 @@ def test_an_operator_that_takes_a_function_runs_on_the_whole_batch(size):
     with jupyter_gpu.fitbatch(micro_batch=size):
         job.run(2)
     assert job.distance(plain.run(2)) < 1e-4
+
+
+def test_a_kernel_may_import_a_module_from_a_written_out_program():
+    """PyTorch's C++ does so at a first use, as `strptime` does at each."""
+    with jupyter_gpu.fitbatch(micro_batch=8):
+        Job().run(2)
+        functions = [x for x in gc.get_objects() if type(x) is types.FunctionType]
+        written = next(x for x in functions if x.__code__.co_filename.endswith("(written out)"))
+    code = (lambda parse: parse("2", "%d")).__code__
+    assert types.FunctionType(code, written.__globals__)(time.strptime).tm_mday == 2
