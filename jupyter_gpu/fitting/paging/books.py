@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -88,6 +88,12 @@ class Books:
     def is_the_host(self, device: torch.device) -> bool:
         """Until CUDA starts, the CPU's tensors are the ones to page."""
         return device == _CPU and torch.cuda.is_initialized() and _CPU not in self.room.limits
+
+    def unpin(self, pages: list[Page]) -> None:
+        """Empties the list."""
+        with self.lock if pages else nullcontext():
+            while pages:
+                pages.pop().pins -= 1
 
     def forbid_older(self) -> None:
         self.adopts_older = False

@@ -44,6 +44,7 @@ class PagingMode(internals.DispatchMode):
         self.room = books.room
         self.weights = books.weights
         self.local = books.local
+        self.unpin = books.unpin
         # Within it, those tensors have their data. The doors set it.
         self.around_native_code: Callable[[list[Tensor]], AbstractContextManager[Any]] = nullcontext
 
@@ -112,12 +113,6 @@ class PagingMode(internals.DispatchMode):
     @property
     def is_in_a_kernel(self) -> bool:
         return self.local.operator is not None
-
-    def unpin(self, pages: list[Page]) -> None:
-        """Empties the list."""
-        with self.lock if pages else nullcontext():
-            while pages:
-                pages.pop().pins -= 1
 
     @property
     def is_in_a_scope(self) -> bool:

@@ -173,9 +173,7 @@ class Retries:
         try:
             return extensions.run_through(run_and_pin, func, args, kwargs)
         finally:
-            with self._lock:
-                while pins:
-                    pins.pop().pins -= 1
+            self._books.unpin(pins)
 
     def _within_a_kernel(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> Any:
         """For an operator that an extension's kernel calls."""
@@ -190,7 +188,7 @@ class Retries:
                 start.keep()
             return func(*args, **kwargs)
 
-        return self.call(attempt, device if device.type == "cuda" else None)
+        return self.call(attempt, device)
 
     def call(
         self,

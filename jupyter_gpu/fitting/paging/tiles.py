@@ -52,6 +52,7 @@ class Oversized:
         self._store, self._func, self._given = store, func, given
         self._operator, self._device = operator_of(func), device_of(given)
         self._operands = named_tensors(given)
+        self._written = [x for name, x in self._operands if name in self._operator.writes]
         self._may_be_a_weight = is_loading and self._operator.name in (*_EMPTY, "_to_copy")
 
     def run(self, room: int, on_oom: Callable[[BaseException], object]) -> Any:
@@ -118,8 +119,7 @@ class Oversized:
         likes: list[Tensor],
         on_oom: Callable[[BaseException], object],
     ) -> list[Tensor]:
-        written = [tensor for name, tensor in self._operands if name in self._operator.writes]
-        results: list[Any] = written or [None] * len(likes)
+        results: list[Any] = self._written or [None] * len(likes)
         wholes = [
             self._on_device(tensor, self._readable(tensor)) if dim is None else None
             for (_, tensor), dim in zip(self._operands, axis.ins, strict=True)
@@ -130,7 +130,7 @@ class Oversized:
             try:
                 parts = self._tile(axis, start, size, wholes)
             except RuntimeError as error:
-                if size == 1 and start and written and is_oom(error):
+                if size == 1 and start and self._written and is_oom(error):
                     half_done(error, self._operator.name)
                 if size == 1 or not is_oom(error):
                     raise
@@ -184,8 +184,7 @@ class Oversized:
 
     def _on_the_host(self, likes: list[Tensor]) -> Any:
         resident = [t for _, t in self._operands if not (t.is_cpu or self._is_away(t))]
-        written = [tensor for name, tensor in self._operands if name in self._operator.writes]
-        written = written if extensions.is_an_extensions(self._operator) else []
+        written = self._written if extensions.is_an_extensions(self._operator) else []
         if not host.has_room_after_a_trim(sum(map(_size, [*likes, *likes, *resident, *written]))):
             self._store.host_is_full = True
             raise NotImplementedError
